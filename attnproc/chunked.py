@@ -1,0 +1,230 @@
+"""Attention in plain PyTorch, one tile of scores at a time: the specification of every kernel, and the fallback.
+
+    P = softmax(Q Kᵀ · scale + mask)        O = dropout(P) V
+
+    dV = dropout(P)ᵀ dO                     dS = P ∘ (dropout(dO Vᵀ) - rowsum(dO ∘ O))
+    dQ = dS K · scale                       dK = dSᵀ Q · scale                  d mask = dS
+
+The backward pass rebuilds P from two statistics a query: P = exp2((score - stats[0]) · unit · log2(e) - stats[1]).
+One log-sum-exp would not do, since a large maximum swallows the sum. A query that sees no key has (0, +inf).
+
+Everything is viewed as [batch, kv head, head in its group, tokens, dim], so grouped heads and masks are plain
+broadcasting, and their gradients are plain `sum_to_size`.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator
+
+import torch
+from attnproc_kernels.problem import score_unit
+from torch import Tensor
+
+LOG2_E = math.log2(math.e)
+
+# The most (queries, keys, elements) in a tile. A CPU wants its tile in the cache; a GPU wants few, large launches.
+CPU_TILE = (512, 1024, 1 << 19)
+GPU_TILE = (4096, 4096, 1 << 24)
+
+Index = tuple[slice, ...]
+
+
+@torch.no_grad()
+def forward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    causal: bool,
+    scale: float,
+    dropout_p: float,
+    seed: Tensor | None,
+    keep_stats: bool,
+) -> tuple[Tensor, Tensor | None]:
+    """The output, and the row statistics if they are wanted."""
+    tiles = _Tiles(q, k, v, mask, causal, scale, dropout_p, seed)
+    batch, queries, heads, _ = q.shape
+    out = q.new_empty(batch, queries, heads, v.shape[3])
+    stats = q.new_empty(2, batch, heads, queries, dtype=tiles.dtype) if keep_stats else None
+
+    with torch.autocast(q.device.type, enabled=False):
+        for group, part in itertools.product(tiles.groups(), tiles.parts()):
+            rows = group + part
+            q_tile = tiles.load(q, rows)
+            # The maximum starts finite, so that a tile with every key masked gives exp2(-inf) and not NaN.
+            top = q_tile.new_full((*q_tile.shape[:-1], 1), torch.finfo(tiles.dtype).min)
+            total = torch.zeros_like(top)
+            acc = q_tile.new_zeros(*q_tile.shape[:-1], v.shape[3])
+
+            for keys in tiles.keys(rows):
+                columns = (*group, slice(None), keys)
+                scores = tiles.scores(q_tile, tiles.load(k, columns), rows, keys)
+                old_top, top = top, torch.maximum(top, scores.amax(-1, keepdim=True))
+                decay = tiles.exponents(old_top, top).exp2_()
+                weights = tiles.exponents(scores, top).exp2_()
+                total.mul_(decay).add_(weights.sum(-1, keepdim=True))
+                acc.mul_(decay).add_(tiles.dropout(weights, rows, keys) @ tiles.load(v, columns))
+
+            blind = total == 0
+            total.masked_fill_(blind, math.inf)
+            tiles.view(out)[rows] = acc.div_(total)
+            if stats is not None:
+                tiles.split_heads(stats[0, ..., None])[rows] = top.masked_fill_(blind, 0)
+                tiles.split_heads(stats[1, ..., None])[rows] = total.log2_()
+    return out, stats
+
+
+@torch.no_grad()
+def backward(
+    d_out: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    out: Tensor,
+    stats: Tensor,
+    causal: bool,
+    scale: float,
+    dropout_p: float,
+    seed: Tensor | None,
+    mask_grad: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+    """The gradients of q, k and v, and of the mask if it is wanted."""
+    tiles = _Tiles(q, k, v, mask, causal, scale, dropout_p, seed)
+    dq, dk, dv = q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
+    d_mask = mask.new_zeros(mask.shape, dtype=tiles.dtype) if mask is not None and mask_grad else None
+    tops, log_totals = (tiles.split_heads(statistic[..., None]) for statistic in stats)
+
+    with torch.autocast(q.device.type, enabled=False):
+        for group in tiles.groups():
+            dk_sum, dv_sum = (t.new_zeros(tiles.view(t)[group].shape, dtype=tiles.dtype) for t in (k, v))
+            for part in tiles.parts():
+                rows = group + part
+                q_tile, d_out_tile = tiles.load(q, rows), tiles.load(d_out, rows)
+                delta = (d_out_tile * tiles.load(out, rows)).sum(-1, keepdim=True)
+                dq_sum = torch.zeros_like(q_tile)
+
+                for keys in tiles.keys(rows):
+                    columns = (*group, slice(None), keys)
+                    k_tile = tiles.load(k, columns)
+                    scores = tiles.scores(q_tile, k_tile, rows, keys)
+                    weights = tiles.exponents(scores, tops[rows]).sub_(log_totals[rows]).exp2_()
+                    d_weights = tiles.dropout(d_out_tile @ tiles.load(v, columns).mT, rows, keys)
+                    d_scores = d_weights.sub_(delta).mul_(weights)
+                    dq_sum += d_scores @ k_tile
+                    _accumulate(dk_sum[..., keys, :], d_scores.mT @ q_tile)
+                    _accumulate(dv_sum[..., keys, :], tiles.dropout(weights, rows, keys).mT @ d_out_tile)
+                    if d_mask is not None:
+                        _accumulate(tiles.view_mask(d_mask, rows, keys), d_scores)
+
+                tiles.view(dq)[rows] = dq_sum.mul_(scale)
+            tiles.view(dk)[group] = dk_sum.mul_(scale)
+            tiles.view(dv)[group] = dv_sum
+    return dq, dk, dv, None if mask is None or d_mask is None else d_mask.to(mask.dtype)
+
+
+class _Tiles:
+    """How one call is cut into tiles, and the mathematics of a tile that both passes share."""
+
+    def __init__(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        mask: Tensor | None,
+        causal: bool,
+        scale: float,
+        dropout_p: float,
+        seed: Tensor | None,
+    ) -> None:
+        self.mask, self.causal, self.scale, self.dropout_p, self.seed = mask, causal, scale, dropout_p, seed
+        self.unit = score_unit(scale, mask)
+        self.device, self.dtype = q.device, torch.promote_types(q.dtype, torch.float32)
+        batch, queries, heads, _ = q.shape
+        _, keys, kv_heads, _ = k.shape
+        self.shape = (batch, kv_heads, heads // max(kv_heads, 1), queries, keys)
+
+        most_queries, most_keys, elements = CPU_TILE if q.is_cpu else GPU_TILE
+        self.steps = [min(queries, most_queries), min(keys, most_keys)]
+        # Short sequences leave room for several heads. Their slices of q, k and v have to fit as well as their scores.
+        room = elements // math.prod(max(step, q.shape[3], v.shape[3], 1) for step in self.steps)
+        for size in reversed(self.shape[:3]):
+            self.steps.insert(0, min(size, room))
+            room //= max(size, 1)
+
+    def _cut(self, axis: int, end: int | None = None) -> list[slice]:
+        end, step = self.shape[axis] if end is None else end, max(self.steps[axis], 1)
+        return [slice(start, min(start + step, end)) for start in range(0, end, step)]
+
+    def groups(self) -> Iterator[Index]:
+        """Runs of (samples, kv heads). No two share a key."""
+        return itertools.product(self._cut(0), self._cut(1))
+
+    def parts(self) -> Iterator[Index]:
+        """Runs of (heads, queries) within a group."""
+        return itertools.product(self._cut(2), self._cut(3))
+
+    def keys(self, rows: Index) -> list[slice]:
+        """Runs of the keys that these rows may see."""
+        return self._cut(4, min(rows[3].stop, self.shape[4]) if self.causal else None)
+
+    def split_heads(self, tensor: Tensor) -> Tensor:
+        """[batch, heads, ...] as [batch, kv heads, heads in a group, ...], with 1 where it broadcasts."""
+        _, kv_heads, group, _, _ = self.shape
+        return tensor.unflatten(1, (kv_heads, group)) if tensor.shape[1] == kv_heads * group else tensor.unsqueeze(2)
+
+    def view(self, tensor: Tensor) -> Tensor:
+        return self.split_heads(tensor.transpose(1, 2))
+
+    def view_mask(self, mask: Tensor, rows: Index, keys: slice) -> Tensor:
+        mask = self.split_heads(mask)
+        return mask[tuple(run if size > 1 else slice(None) for run, size in zip((*rows, keys), mask.shape, strict=True))]
+
+    def load(self, tensor: Tensor, index: Index) -> Tensor:
+        # Contiguous, so that the bits of the result do not depend on the strides of the input.
+        return self.view(tensor)[index].to(self.dtype).contiguous()
+
+    def scores(self, q_tile: Tensor, k_tile: Tensor, rows: Index, keys: slice) -> Tensor:
+        """The masked scores, in multiples of `unit`."""
+        scores = q_tile @ k_tile.mT
+        if self.unit != self.scale:
+            scores *= self.scale
+        if self.mask is not None:
+            mask = self.view_mask(self.mask, rows, keys)
+            scores = scores.masked_fill_(~mask, -math.inf) if mask.dtype == torch.bool else scores.add_(mask)
+        if self.causal and keys.stop - 1 > rows[3].start:
+            scores.masked_fill_(self._range(keys) > self._range(rows[3])[:, None], -math.inf)
+        return scores
+
+    def exponents(self, scores: Tensor, top: Tensor) -> Tensor:
+        """Scores as powers of two relative to `top`, in place. Subtracting first keeps `finfo.min` from overflowing."""
+        return scores.sub_(top).mul_(self.unit * LOG2_E)
+
+    def dropout(self, tile: Tensor, rows: Index, keys: slice) -> Tensor:
+        """Dropout in place, as a function of the seed and the position alone, so that both passes drop alike."""
+        if self.seed is None or self.dropout_p == 0:
+            return tile
+        if self.dropout_p == 1:
+            return tile.zero_()
+        row = torch.zeros_like(self.seed)
+        for size, run in zip(self.shape[:4], rows, strict=True):
+            row = row[..., None] * size + self._range(run)
+        # The high bits of a random word for the row times a random odd word for the key: one multiplication a score.
+        stream = _scramble(self.seed)
+        words = _scramble(stream + row)[..., None] * (_scramble(stream + ~self._range(keys)) | 1)
+        return tile.masked_fill_(words < int(self.dropout_p * 2**64) - 2**63, 0).div_(1 - self.dropout_p)
+
+    def _range(self, run: slice) -> Tensor:
+        return torch.arange(run.start, run.stop, device=self.device)
+
+
+def _scramble(words: Tensor) -> Tensor:
+    """SplitMix64 on int64, whose arithmetic wraps. The `&` turns torch's signed shift into an unsigned one."""
+    for multiplier, shift in (0x9E3779B97F4A7C15, 30), (0xBF58476D1CE4E5B9, 27), (0x94D049BB133111EB, 31):
+        words = words * (multiplier - 2**64)
+        words = words ^ ((words >> shift) & (2 ** (64 - shift) - 1))
+    return words
+
+
+def _accumulate(total: Tensor, term: Tensor) -> None:
+    total += term.sum_to_size(total.shape)
