@@ -1,0 +1,1 @@
+"""Other libraries' ways of calling attention, led to `attnproc.attention`."""

@@ -1,0 +1,172 @@
+"""`attn_implementation="attnproc"` for transformers, and the switch that `patch` uses on text encoders."""
+
+import copy
+import functools
+import inspect
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig, PreTrainedModel
+from transformers.masking_utils import sdpa_mask
+
+from attnproc.functional import attention
+
+# A config holds one string, so each backend is an implementation of its own.
+NAMES = {"auto": "attnproc"} | {backend: f"attnproc_{backend}" for backend in ("hopper", "triton", "chunked")}
+
+# Keywords that change the mathematics. All others are for flash attention, and repeat what the mask says.
+UNSUPPORTED = {
+    "softcap": "a softcap on its scores",
+    "s_aux": "attention sinks",
+    "sinks": "attention sinks",
+    "indices": "sparse attention",
+    "block_indices": "sparse attention",
+}
+
+_stock_check = PreTrainedModel.get_correct_attn_implementation
+
+
+class Switched(NamedTuple):
+    """What `unpatch_model` puts back. It lives on the model, so unpickling one imports and registers attnproc."""
+
+    config: PreTrainedConfig
+    implementation: str | None
+
+
+def register() -> None:
+    """Make our names valid values of `attn_implementation`."""
+    for backend, name in NAMES.items():
+        AttentionInterface.register(name, functools.partial(attention_forward, backend=backend))
+        # transformers builds no mask at all for a name that is missing here.
+        AttentionMaskInterface.register(name, sdpa_mask)
+    PreTrainedModel.get_correct_attn_implementation = _check_implementation  # type: ignore[method-assign]
+
+
+def attention_forward(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    is_causal: bool | None = None,
+    position_bias: Tensor | None = None,
+    *,
+    backend: str,
+    **options: Any,
+) -> tuple[Tensor, None]:
+    """[batch, heads, tokens, dim] in, and [batch, tokens, heads, dim] out with no attention weights."""
+    for option, feature in UNSUPPORTED.items():
+        if options.get(option) is not None:
+            raise ValueError(f'{type(module).__name__} uses {feature}, which needs attn_implementation="eager"')
+    if options.get("output_attentions"):
+        raise ValueError('attnproc keeps no attention weights: output_attentions needs attn_implementation="eager"')
+
+    if is_causal is None:
+        is_causal = getattr(module, "is_causal", True)
+    # A mask already holds the causal pattern, and the single query of a decoding step sees the whole cache.
+    causal = bool(is_causal and attention_mask is None and query.shape[2] > 1)
+
+    if position_bias is None:
+        mask = attention_mask
+    elif attention_mask is None:
+        mask = position_bias
+    elif attention_mask.dtype == torch.bool:
+        mask = position_bias.where(attention_mask, torch.finfo(position_bias.dtype).min)
+    else:
+        mask = position_bias + attention_mask
+
+    if query.shape[0] == 1:  # Learned queries serve the whole batch.
+        query = query.expand(key.shape[0], -1, -1, -1)
+    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+    return attention(q, k, v, mask=mask, causal=causal, scale=scaling, dropout_p=dropout, backend=backend), None
+
+
+def patch_model(model: nn.Module, backend: str) -> str | None:
+    """Switch the model to our attention. Returns None if it is switched, and otherwise why it stays stock."""
+    if reason := next(_refusals(model), None):
+        return reason
+    if "_attnproc_switched" not in vars(model):
+        # Models built from one config share it, so this one gets a copy before the change.
+        copies: dict[int, Any] = {}
+        for module, name, config in _configs(model):
+            setattr(module, name, copy.deepcopy(config, copies))
+        configs = [config for config in copies.values() if isinstance(config, PreTrainedConfig)]
+        vars(model)["_attnproc_switched"] = [Switched(config, config._attn_implementation) for config in configs]
+    # `set_attn_implementation` would miss the stacks that hold a copy of the config, as UMT5's encoder does.
+    for config, _ in vars(model)["_attnproc_switched"]:
+        config._attn_implementation = {"": NAMES[backend]}
+    return None
+
+
+def unpatch_model(model: nn.Module) -> None:
+    """Go back to the implementation that the model had, or to SDPA if it was loaded with ours."""
+    held = [Switched(config, "sdpa") for _, _, config in _configs(model)]
+    for config, implementation in [*vars(model).pop("_attnproc_switched", []), *held]:
+        if config._attn_implementation in NAMES.values():
+            config._attn_implementation = {"": implementation}
+
+
+def _configs(model: nn.Module) -> list[tuple[nn.Module, str, PreTrainedConfig]]:
+    return [
+        (module, name, value)
+        for module in model.modules()
+        for name, value in vars(module).items()
+        if isinstance(value, PreTrainedConfig)
+    ]
+
+
+def _refusals(model: nn.Module) -> Iterator[str]:
+    for module in model.modules():
+        if isinstance(module, PreTrainedModel):
+            yield from _class_refusals(type(module))
+    for _, _, config in _configs(model):
+        if config._attn_implementation not in (None, "eager", "sdpa", *NAMES.values()):
+            yield f'attn_implementation="{config._attn_implementation}" was chosen for it'
+        if getattr(config, "attn_logit_softcapping", None) is not None:
+            yield f"it uses {UNSUPPORTED['softcap']}"
+        if config.output_attentions:
+            yield "its config asks for the attention weights"
+
+
+def _class_refusals(model_class: type[PreTrainedModel]) -> Iterator[str]:
+    """Why this architecture cannot take SDPA's masks with our attention.
+
+    No flag tells, so this reads the source, as transformers does for the same question.
+    """
+    name = model_class.__name__
+    if not getattr(model_class, "_supports_sdpa", False):
+        yield f"transformers offers no fused attention for {name}"
+    for base in model_class.__mro__:
+        if not issubclass(base, PreTrainedModel) or base is PreTrainedModel:
+            continue
+        source = _source(base)
+        if re.search(r"^class \w*Attention\w*\(", source, re.M) and "ALL_ATTENTION_FUNCTIONS" not in source:
+            yield f"{name} computes attention without transformers' attention interface"
+        if re.search(r'_attn_implementation (==|!=|in|not in) .*"sdpa"', source):
+            yield f'{name} has code that runs only for the name "sdpa"'
+        for arguments in re.findall(r"attention_interface\((.*?)\n\s*\)\n", source, re.S):
+            # A softcap may be None, which only the config can tell.
+            for option in set(re.findall(r"(\w+)=", arguments)) & UNSUPPORTED.keys() - {"softcap"}:
+                yield f"{name} uses {UNSUPPORTED[option]}"
+
+
+@functools.cache
+def _source(model_class: type) -> str:
+    try:
+        return inspect.getsource(inspect.getmodule(model_class) or model_class)
+    except (OSError, TypeError):  # A class defined in a notebook is judged by its bases.
+        return ""
+
+
+@functools.wraps(_stock_check)
+def _check_implementation(self: PreTrainedModel, requested_attention: str | None, *args: Any, **kwargs: Any) -> str:
+    # transformers accepts a registered name for any model. One with its own attention code would then add a bool mask
+    # to its scores, or get no causal mask at all, and be silently wrong.
+    if requested_attention in NAMES.values() and (reason := next(_class_refusals(type(self)), None)):
+        raise ValueError(f'attn_implementation="{requested_attention}" is not available: {reason}')
+    return _stock_check(self, requested_attention, *args, **kwargs)
