@@ -1,0 +1,103 @@
+"""Every change that importing attnproc makes to diffusers. docs/models.md lists them; none affects a stock model."""
+
+import warnings
+from collections.abc import Callable
+from functools import wraps
+from importlib import import_module
+from types import ModuleType
+from typing import Any
+
+from torch import nn
+
+from attnproc.after_import import after_import
+from attnproc.patching import patch
+from attnproc.processors import EffAttnProcessor
+from attnproc.processors.layers import BACKEND, obstacle, on_backend, processor_of
+
+
+def install() -> None:
+    after_import("diffusers.models.attention_processor", _extend_attention)
+    after_import("diffusers.models.attention", _extend_attention_mixin)
+    after_import("diffusers.models.modeling_utils", lambda module: _add(module.ModelMixin, _set_on_model))
+    after_import("diffusers.pipelines.pipeline_utils", lambda module: _add(module.DiffusionPipeline, _set_on_pipeline))
+    after_import(
+        "diffusers.modular_pipelines.modular_pipeline", lambda module: _add(module.ModularPipeline, _set_on_pipeline)
+    )
+    # In two steps, because it may be the integration itself that imports transformers.
+    after_import("attnproc.integrations.transformers", lambda module: module.register())
+    after_import("transformers.modeling_utils", lambda _: import_module("attnproc.integrations.transformers"))
+
+
+def _add(cls: Any, set_attn_processor: Callable[[Any, Any], None]) -> None:
+    cls.set_attn_processor = set_attn_processor
+
+
+def _set_on_pipeline(pipeline: Any, processor: Any) -> None:
+    """EffAttnProcessor patches every component. Any other processor, or a dict of them, goes to the denoiser."""
+    if isinstance(processor, EffAttnProcessor):
+        _patch_and_warn(pipeline, processor.backend)
+        return
+    denoiser = getattr(pipeline, "unet", None) or getattr(pipeline, "transformer", None)
+    if denoiser is None:
+        raise TypeError(f"{type(pipeline).__name__} has no unet or transformer: call set_attn_processor on a component")
+    denoiser.set_attn_processor(processor)
+
+
+def _set_on_model(model: nn.Module, processor: Any) -> None:
+    """EffAttnProcessor patches the whole model. Any other processor, or a dict of them, is set as diffusers sets it."""
+    if isinstance(processor, EffAttnProcessor):
+        _patch_and_warn(model, processor.backend)
+        return
+    from diffusers import ModelMixin
+
+    stock = getattr(super(ModelMixin, model), "set_attn_processor", None)
+    if stock is None:
+        raise TypeError(f"{type(model).__name__}.set_attn_processor takes only an attnproc.EffAttnProcessor()")
+    stock(processor)
+
+
+def _patch_and_warn(target: Any, backend: str) -> None:
+    """This way in returns no report, so it says what it left."""
+    report = patch(target, backend=backend)
+    if report.taken and report.stock:
+        warnings.warn(f"attnproc left some layers stock:\n{report}", stacklevel=3)
+
+
+def _extend_attention(module: ModuleType) -> None:
+    _wrap_set_processor(
+        module.Attention, lambda layer: module.AttnProcessor2_0() if layer.scale_qk else module.AttnProcessor()
+    )
+
+    def __setattr__(layer: nn.Module, name: str, value: Any) -> None:
+        # PAG pipelines assign their processors without `set_processor`.
+        super(module.Attention, layer).__setattr__(name, _resolve(layer, value) if name == "processor" else value)
+
+    module.Attention.__setattr__ = __setattr__
+
+
+def _extend_attention_mixin(module: ModuleType) -> None:
+    _wrap_set_processor(module.AttentionModuleMixin, lambda layer: layer._default_processor_cls())
+
+
+def _wrap_set_processor(layer_class: Any, default_processor: Callable[[Any], object]) -> None:
+    stock = layer_class.set_processor
+
+    @wraps(stock)
+    def set_processor(self: nn.Module, processor: Any) -> None:
+        if isinstance(processor, EffAttnProcessor) and processor_of(self) is None:  # The layer is being built.
+            stock(self, default_processor(self))
+        stock(self, _resolve(self, processor))
+
+    layer_class.set_processor = set_processor
+
+
+def _resolve(layer: nn.Module, processor: Any) -> Any:
+    """What a layer gets when it is given `processor`: a twin if the layer is patched, and the stock one if not."""
+    if processor is EffAttnProcessor:
+        raise TypeError("set_attn_processor takes an instance, not the class: EffAttnProcessor()")
+    if isinstance(processor, EffAttnProcessor):
+        vars(layer)[BACKEND] = processor.backend
+        processor = processor_of(layer)
+        if reason := obstacle(processor.__class__):
+            warnings.warn(f"attnproc left a layer stock: {reason}", stacklevel=1)
+    return on_backend(processor, vars(layer).get(BACKEND))

@@ -1,0 +1,25 @@
+"""Diffusers' attention processors on our attention: fused ones for the main families, and twins for all the others."""
+
+from typing import NoReturn
+
+from attnproc.functional import check_backend
+
+
+class EffAttnProcessor:
+    """Give this to `set_attn_processor` to move a pipeline, a model or some of its layers to our attention.
+
+    It is a request, and is never installed itself. One `Attention` class serves many model families, and only a layer's
+    present processor says what the layer computes, so each layer gets the counterpart of the processor that it has.
+    """
+
+    def __init__(self, backend: str = "auto") -> None:
+        check_backend(backend)
+        self.backend = backend
+
+    def __repr__(self) -> str:
+        return f"EffAttnProcessor(backend={self.backend!r})"
+
+    def __call__(self, *args: object, **kwargs: object) -> NoReturn:
+        raise TypeError(
+            "EffAttnProcessor cannot be called: give it to set_attn_processor, or use attnproc.patch(model)"
+        )

@@ -1,0 +1,39 @@
+"""What `patch` did."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+
+@dataclass
+class Component:
+    """The attention layers of one model, counted by what they run on."""
+
+    fused: int = 0
+    attention_only: int = 0
+    stock: Counter[str] = field(default_factory=Counter)  # By the reason.
+
+
+@dataclass(repr=False)
+class Report:
+    target: str
+    components: dict[str, Component]
+
+    @property
+    def taken(self) -> int:
+        """The number of layers on our attention."""
+        return sum(component.fused + component.attention_only for component in self.components.values())
+
+    @property
+    def stock(self) -> Counter[str]:
+        """The number of layers left stock, by the reason."""
+        return sum((component.stock for component in self.components.values()), Counter())
+
+    def __repr__(self) -> str:
+        if not self.components:
+            return f"{self.target} holds no attention layer that attnproc knows"
+        width = max(map(len, ["component", *self.components]))
+        lines = [f"{'component':{width}}  fused  attention only  stock"]
+        for name, layers in self.components.items():
+            lines.append(f"{name:{width}}  {layers.fused:5}  {layers.attention_only:14}  {layers.stock.total():5}")
+            lines += [f"  {count} stock: {reason}" for reason, count in layers.stock.items()]
+        return "\n".join(lines)
