@@ -17,10 +17,9 @@ import math
 from collections.abc import Iterator
 
 import torch
-from attnproc_kernels.problem import score_unit
 from torch import Tensor
 
-LOG2_E = math.log2(math.e)
+from attnproc_kernels.problem import LOG2_E, score_unit
 
 # The most (queries, keys, elements) in a tile. A CPU wants its tile in the cache; a GPU wants few, large launches.
 CPU_TILE = (512, 1024, 1 << 19)
@@ -47,7 +46,7 @@ def forward(
     out = q.new_empty(batch, queries, heads, v.shape[3])
     stats = q.new_empty(2, batch, heads, queries, dtype=tiles.dtype) if keep_stats else None
 
-    with torch.autocast(q.device.type, enabled=False):
+    with _without_autocast(q):
         for group, part in itertools.product(tiles.groups(), tiles.parts()):
             rows = group + part
             q_tile = tiles.load(q, rows)
@@ -95,7 +94,7 @@ def backward(
     d_mask = mask.new_zeros(mask.shape, dtype=tiles.dtype) if mask is not None and mask_grad else None
     tops, log_totals = (tiles.split_heads(statistic[..., None]) for statistic in stats)
 
-    with torch.autocast(q.device.type, enabled=False):
+    with _without_autocast(q):
         for group in tiles.groups():
             dk_sum, dv_sum = (t.new_zeros(tiles.view(t)[group].shape, dtype=tiles.dtype) for t in (k, v))
             for part in tiles.parts():
@@ -178,7 +177,9 @@ class _Tiles:
 
     def view_mask(self, mask: Tensor, rows: Index, keys: slice) -> Tensor:
         mask = self.split_heads(mask)
-        return mask[tuple(run if size > 1 else slice(None) for run, size in zip((*rows, keys), mask.shape, strict=True))]
+        return mask[
+            tuple(run if size > 1 else slice(None) for run, size in zip((*rows, keys), mask.shape, strict=True))
+        ]
 
     def load(self, tensor: Tensor, index: Index) -> Tensor:
         # Contiguous, so that the bits of the result do not depend on the strides of the input.
@@ -224,6 +225,10 @@ def _scramble(words: Tensor) -> Tensor:
         words = words * (multiplier - 2**64)
         words = words ^ ((words >> shift) & (2 ** (64 - shift) - 1))
     return words
+
+
+def _without_autocast(q: Tensor) -> torch.autocast:
+    return torch.autocast("cpu" if q.is_meta else q.device.type, enabled=False)
 
 
 def _accumulate(total: Tensor, term: Tensor) -> None:

@@ -9,13 +9,15 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig, PreTrainedModel
-from transformers.masking_utils import sdpa_mask
+from transformers.configuration_utils import PreTrainedConfig
+from transformers.masking_utils import AttentionMaskInterface, sdpa_mask
+from transformers.modeling_utils import AttentionInterface, PreTrainedModel
 
+from attnproc import backends
 from attnproc.functional import attention
 
 # A config holds one string, so each backend is an implementation of its own.
-NAMES = {"auto": "attnproc"} | {backend: f"attnproc_{backend}" for backend in ("hopper", "triton", "chunked")}
+NAMES = {backend: f"attnproc_{backend}" for backend in backends.NAMES} | {"auto": "attnproc"}
 
 # Keywords that change the mathematics. All others are for flash attention, and repeat what the mask says.
 UNSUPPORTED = {
@@ -42,7 +44,7 @@ def register() -> None:
         AttentionInterface.register(name, functools.partial(attention_forward, backend=backend))
         # transformers builds no mask at all for a name that is missing here.
         AttentionMaskInterface.register(name, sdpa_mask)
-    PreTrainedModel.get_correct_attn_implementation = _check_implementation  # type: ignore[method-assign]
+    PreTrainedModel.get_correct_attn_implementation = _check_implementation
 
 
 def attention_forward(

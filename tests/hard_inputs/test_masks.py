@@ -1,0 +1,165 @@
+"""What masks mean, and masks that leave a row or a tile with nothing."""
+
+import itertools
+import math
+
+import pytest
+import torch
+
+from tests.reference import (
+    DEVICE,
+    KEYS,
+    ON_GPU,
+    QUERIES,
+    TARGETS,
+    assert_rounds_to,
+    check,
+    in_half_precision,
+    largest,
+    on,
+    on_every_backend,
+    once_a_backend,
+    run,
+)
+
+pytestmark = pytest.mark.usefixtures("small_tiles")
+
+
+def coins(*shape):
+    return (torch.rand(shape) < 0.6).to(DEVICE)
+
+
+def spelled(keep, spelling, dtype):
+    """A bool mask, or the float mask that says the same."""
+    if spelling == "bool":
+        return keep
+    excluded = {"-inf": -math.inf, "finfo.min": torch.finfo(dtype).min, "-10000": -10000}[spelling]
+    return torch.zeros_like(keep, dtype=dtype).masked_fill_(~keep, excluded)
+
+
+@on_every_backend
+def test_a_bool_mask_excludes(target):
+    keep = coins(KEYS)
+    case = target.case(mask=keep)
+    results = check(case)
+    check(case.but(k=case.k[:, keep], v=case.v[:, keep], mask=None), {name: results[name] for name in ("out", "dq")})
+    assert not results["dk"][:, ~keep].any() and not results["dv"][:, ~keep].any()
+
+
+@on_every_backend
+def test_a_float_mask_of_zeros_and_ones_adds(target):
+    keep = coins(KEYS)
+    assert check(target.case(mask=keep.to(target.dtype)))["dv"][:, ~keep].any(-1).all()
+
+
+@once_a_backend
+@pytest.mark.parametrize("dtype", [torch.int64, torch.uint8])
+def test_an_integer_mask_raises(target, dtype):
+    with pytest.raises((TypeError, ValueError), match=str(dtype).removeprefix("torch.")):
+        run(target.case(mask=coins(KEYS).to(dtype)))
+
+
+@once_a_backend
+@pytest.mark.parametrize("varies", list(itertools.product([0, 1], repeat=4)), ids=str)
+def test_a_mask_broadcasts_along_any_dimensions(target, varies):
+    full = (2, 2, QUERIES, KEYS) if ON_GPU else (2, 2, 19, 77)
+    mask = coins(*(size if varying else 1 for size, varying in zip(full, varies, strict=True)))
+    mask[0, 0, 0, 0] = True
+    check(target.case(2, *full[2:], heads=2, kv_heads=1, mask=mask))
+
+
+@once_a_backend
+@pytest.mark.parametrize("layout", ["2-D", "3-D", "transposed", "expanded", "every other key", "one element in"])
+@pytest.mark.parametrize("spelling", ["bool", "-inf"])
+def test_a_mask_over_77_keys_has_any_strides(target, layout, spelling):
+    def mask(*shape):
+        return spelled(coins(*shape), spelling, target.dtype)
+
+    masks = {
+        "2-D": mask(21, 77),
+        "3-D": mask(2, 21, 77),
+        "transposed": mask(1, 77, 21, 2).permute(0, 3, 2, 1),
+        "expanded": mask(2, 1, 1, 77).expand(2, 2, 21, 77),
+        "every other key": mask(2, 1, 1, 154)[..., ::2],
+        "one element in": mask(155)[1:].view(2, 1, 1, 77),
+    }
+    check(target.case(2, 21, 77, heads=2, mask=masks[layout]))
+
+
+@in_half_precision
+def test_a_float32_mask_keeps_its_precision_beside_half_inputs(target):
+    check(target.case(mask=300 + torch.randn(QUERIES, KEYS, device=DEVICE)))
+
+
+@on_every_backend
+@pytest.mark.parametrize("spelling", ["bool", "-inf"])
+def test_a_query_that_sees_no_key_gets_zeros(target, spelling):
+    keep, blind = coins(QUERIES, KEYS), [0, 77, QUERIES - 1]
+    keep[blind] = False
+    results = check(target.case(mask=spelled(keep, spelling, target.dtype)))
+    assert not results["out"][:, blind].any() and not results["dq"][:, blind].any()
+
+
+@on_every_backend
+def test_a_sample_with_every_key_masked_gets_zeros(target):
+    keep = coins(3, 1, 1, KEYS)
+    keep[1] = False
+    for name, result in check(target.case(batch=3, mask=keep)).items():
+        assert not result[1].any(), name
+
+
+@on_every_backend
+@pytest.mark.parametrize("spelling", ["bool", "-inf", "finfo.min", "-10000"])
+@pytest.mark.parametrize("seen", [slice(256, 320), slice(64)], ids=["last", "first"])
+def test_whole_tiles_masked(target, spelling, seen):
+    keep = torch.zeros(320, dtype=torch.bool, device=DEVICE)
+    keep[seen] = True
+    case = target.case(queries=QUERIES if ON_GPU else 9, keys=320, mask=spelled(keep, spelling, target.dtype))
+    out = check(case)["out"]
+    check(case.but(k=case.k[:, seen], v=case.v[:, seen], mask=None), {"out": out})
+
+
+@on_every_backend
+@pytest.mark.parametrize("masked_score", [1000, -1000])
+def test_key_masks_with_holes_hide_any_score(target, masked_score):
+    """Each sample has another pattern. A masked key must not become the reference of the softmax."""
+    keep = torch.ones(5, 1, 1, 530, dtype=torch.bool, device=DEVICE)
+    keep[0, ..., 20:77] = False
+    keep[1, ..., 100:400] = False
+    keep[2, ..., :-1] = False
+    keep[3, ..., 1:] = False
+    keep[4, ..., ::2] = False
+    sizes = {"queries": 1000, "heads": 8} if ON_GPU else {"queries": 5}
+    case = target.case(batch=5, keys=530, mask=keep, **sizes)
+    case.q[..., 0] = 8
+    case.k[..., 0] = torch.where(keep, 0, masked_score)[:, 0].mT
+    check(case)
+    check(case.but(grads=()))
+
+
+@on(*(target for target in TARGETS if target.dtype != torch.float16))
+@pytest.mark.parametrize("bias", [-1e9, "finfo.min"])
+def test_a_finite_mask_over_a_whole_row_gives_the_mean(target, bias):
+    bias = torch.finfo(target.dtype).min if bias == "finfo.min" else bias
+    case = target.case(queries=8, keys=77, mask=torch.full((77,), bias, dtype=target.dtype, device=DEVICE))
+    case.d_out.fill_(1)
+    results = check(case, oracle=torch.float32)
+    assert_rounds_to(results["out"], case.v.double().mean(1, keepdim=True))
+    assert_rounds_to(results["dv"], 8 / 77)
+
+
+@on_every_backend
+@pytest.mark.parametrize(("queries", "keys"), [(KEYS, KEYS), (37, KEYS), (KEYS, 37), (1, KEYS)])
+def test_causal_aligns_top_left(target, queries, keys):
+    case = target.case(queries=queries, keys=keys, causal=True)
+    results = check(case)
+    assert_rounds_to(results["out"][:, 0], case.v[:, 0])
+    assert not results["dv"][:, queries:].any()
+
+
+@once_a_backend
+@pytest.mark.parametrize("spelling", ["bool", "-inf"])
+def test_causal_with_left_padding(target, spelling):
+    keep = torch.arange(KEYS, device=DEVICE) >= 70
+    out = check(target.case(mask=spelled(keep, spelling, target.dtype), causal=True))["out"]
+    assert largest(out[:, :70]) == 0

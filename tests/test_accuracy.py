@@ -1,0 +1,43 @@
+"""Root-mean-square error against float64, as a multiple of default SDPA's. `pytest -rP` shows the ratios."""
+
+import pytest
+import torch
+
+from tests.captures import LAYERS, captures
+from tests.reference import DEVICE, ON_GPU, in_half_precision, rms, run, stock
+
+LIMITS = {"inference": 1.25, "out": 1.25, "dq": 1.5, "dk": 1.5, "dv": 1.5}
+
+
+def error_ratios(case):
+    ours = run(case) | {"inference": run(case.but(grads=()))["out"]}
+    exact, default = stock(case, torch.float64), stock(case, case.q.dtype, backend=None)
+    exact["inference"], default["inference"] = exact["out"], default["out"]
+    return {name: rms(ours[name] - exact[name]) / rms(default[name] - exact[name]) for name in LIMITS}
+
+
+def assert_within_limits(label, cases):
+    """Judge the worst ratio among the cases."""
+    ratios = [error_ratios(case) for case in cases]
+    worst = {name: torch.tensor([ratio[name] for ratio in ratios]).max().item() for name in LIMITS}
+    print(f"error ratios, {label}:", ", ".join(f"{name} {ratio:.2f}" for name, ratio in worst.items()))
+    assert all(worst[name] <= limit for name, limit in LIMITS.items()), ratios
+
+
+@in_half_precision
+@pytest.mark.parametrize(("keys", "dim"), [(2048, 64), (2048, 128), (77, 64)] if ON_GPU else [(150, 64)])
+@pytest.mark.parametrize("sharpness", [0.1, 1, 4, 16, 64])
+def test_random_inputs_from_flat_to_very_sharp(target, keys, dim, sharpness):
+    case = target.case(queries=2048, keys=keys, heads=4, dim=dim) if ON_GPU else target.case(keys=keys, dim=dim)
+    case.q *= sharpness
+    assert_within_limits(f"{target}, {keys} keys, dim {dim}, scores of deviation {sharpness}", [case])
+
+
+@pytest.mark.download
+@in_half_precision
+def test_a_trained_model_looking_at_a_photo(target):
+    assert len(captures()) == LAYERS
+    layers = list(captures().values()) if ON_GPU else [captures()["0"][..., :1, :], captures()["8"][..., :1, :]]
+    qkvs = [layer.to(DEVICE, target.dtype) for layer in layers]
+    cases = [target.case(*q.shape[:2], *k.shape[1:]).but(q=q, k=k, v=v) for q, k, v in qkvs]
+    assert_within_limits(f"{target}, DINOv2", cases)

@@ -1,0 +1,91 @@
+"""What only chunked math does: any cut into tiles, the row statistics that all backends share, and dropout."""
+
+import math
+
+import pytest
+import torch
+
+import attnproc
+from attnproc import chunked
+from tests.reference import DEVICE, Target, assert_same_bits, check, run
+
+FLOAT32 = Target("chunked", torch.float32)
+
+
+def cut_into(monkeypatch, tile):
+    for name in "CPU_TILE", "GPU_TILE":
+        monkeypatch.setattr(chunked, name, tile)
+
+
+def weights_after_dropout(p, batch=2, queries=200, keys=128, heads=4):
+    """With equal scores and v the identity, the output shows each weight's fate."""
+    q, k = (torch.zeros(batch, length, count, 8, device=DEVICE) for length, count in [(queries, heads), (keys, 2)])
+    v = torch.eye(keys, device=DEVICE)[:, None].expand(batch, keys, 2, keys)
+    return keys * attnproc.attention(q, k, v, dropout_p=p, backend="chunked")
+
+
+@pytest.mark.parametrize("heads_a_tile", [0, 2, 3, 6, 12])
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("mask_shape", [(3, 6, 9, 11), (3, 1, 1, 11), (1, 6, 9, 11)], ids=str)
+def test_any_cut_into_tiles_is_right(monkeypatch, heads_a_tile, causal, mask_shape):
+    cut_into(monkeypatch, (4, 5, 20 * heads_a_tile))
+    options = {"mask": FLOAT32.random(*mask_shape), "causal": causal, "grads": ("q", "k", "v", "mask")}
+    check(FLOAT32.case(3, 9, 11, heads=6, kv_heads=2, dim=4, v_dim=3, **options))
+
+
+@pytest.mark.parametrize("float_mask", [False, True])
+def test_statistics_give_the_log_sum_exp(float_mask):
+    case = FLOAT32.case(2, 9, 11, heads=3)
+    keep = torch.rand(2, 1, 9, 11, device=DEVICE) < 0.8
+    keep[:, :, 4] = False
+    bias = keep.float().log()
+    _, stats = chunked.forward(case.q, case.k, case.v, bias if float_mask else keep, False, 0.3, 0.0, None, True)
+    expected = (0.3 * torch.einsum("bqhd,bkhd->bhqk", case.q, case.k) + bias).logsumexp(-1)
+    seen = expected.isfinite()
+    torch.testing.assert_close((stats[0] * (1 if float_mask else 0.3) + stats[1] * math.log(2))[seen], expected[seen])
+    assert (stats[0][~seen] == 0).all() and (stats[1][~seen] == math.inf).all()
+
+
+@pytest.mark.parametrize("p", [0.1, 0.5, 0.9])
+def test_dropout_is_unbiased_and_independent(p):
+    weights = weights_after_dropout(p)
+    kept = weights != 0
+    torch.testing.assert_close(weights, kept / (1 - p))
+    noise = (kept.double() - (1 - p)) / math.sqrt(p * (1 - p))
+    another_call = ((weights_after_dropout(p) != 0).double() - (1 - p)) / math.sqrt(p * (1 - p))
+    corners = noise * noise.roll(1, 1) * noise.roll(1, 3) * noise.roll((1, 1), (1, 3))
+    for product in noise, noise * another_call, corners, *(noise * noise.roll(1, axis) for axis in range(4)):
+        assert product.mean().abs() < 6 / math.sqrt(noise.numel())
+
+
+def test_dropout_of_one_gives_zeros():
+    assert not weights_after_dropout(1.0).any()
+
+
+def test_dropout_depends_on_the_seed_and_not_on_the_tiles(monkeypatch):
+    torch.manual_seed(1)
+    whole = weights_after_dropout(0.5)
+    cut_into(monkeypatch, (70, 50, 1))
+    torch.manual_seed(1)
+    assert torch.equal(weights_after_dropout(0.5) == 0, whole == 0)
+
+
+def test_the_backward_pass_sees_the_forward_pass_dropout(monkeypatch):
+    cut_into(monkeypatch, (3, 4, 30))
+    float64 = Target("chunked", torch.float64)
+    case = float64.case(1, 5, 6, heads=2, kv_heads=1, dim=3, mask=float64.random(5, 6))
+
+    def attend(q, k, v, mask):
+        torch.manual_seed(1)
+        return attnproc.attention(q, k, v, mask=mask, dropout_p=0.4, backend="chunked")
+
+    inputs = [tensor.requires_grad_() for tensor in (case.q, case.k, case.v, case.mask)]
+    assert torch.autograd.gradcheck(attend, inputs, fast_mode=True)
+
+
+def test_a_call_without_dropout_leaves_the_generator_alone():
+    case = FLOAT32.case(queries=5, keys=7)
+    generator = torch.cuda if DEVICE.type == "cuda" else torch
+    state = generator.get_rng_state()
+    assert_same_bits(run(case), run(case))
+    assert torch.equal(generator.get_rng_state(), state)
