@@ -1,0 +1,232 @@
+"""Compile a kernel as an explicit variant, and launch it cheaply.
+
+`kernel[grid](...)` inspects every argument on every call, and recompiles when a length happens to be divisible by 16.
+Here a variant states its types once, so it compiles once, with or without a GPU. Every kernel is written as
+
+    def kernel(tensor, tensor, ..., layout, CONFIG: tl.constexpr)
+
+where `layout` is a NamedTuple of run-time numbers, nested at will, and CONFIG is a frozen dataclass.
+"""
+
+import functools
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple, NewType, get_type_hints
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, CompiledKernel
+
+from attnproc_kernels import cuda_driver
+from attnproc_kernels.problem import DoesNotFit
+
+INTERPRETING: bool = triton.knobs.runtime.interpret
+
+Offset = NewType("Offset", int)
+"""A 64-bit layout field. A plain int has 32 bits."""
+Stride = NewType("Stride", int)
+"""A 64-bit layout field that is a multiple of its variant's `vector`."""
+
+_SCALAR_TYPES: dict[Any, str] = {int: "i32", float: "fp32", Offset: "i64", Stride: "i64"}
+_ELEMENT_TYPES = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32", torch.float64: "fp64"}
+_ELEMENT_TYPES |= {torch.bool: "u1", torch.int32: "i32", torch.int64: "i64"}
+
+
+class Strides(NamedTuple):
+    """Of a [batch, tokens, heads, dim] tensor whose last stride is 1."""
+
+    batch: Stride
+    token: Stride
+    head: Stride
+
+    @classmethod
+    def of(cls, x: Tensor) -> "Strides":
+        # torch leaves any number as the stride of a dimension of size 1.
+        return cls(*(Stride(x.stride(axis) if x.shape[axis] > 1 else 0) for axis in range(3)))
+
+
+@dataclass(frozen=True)
+class Card:
+    """What compilation needs to know of a GPU. `target` is None in the interpreter."""
+
+    target: GPUTarget | None
+    shared_memory: int
+    multiprocessors: int
+
+    @staticmethod
+    @functools.cache
+    def of(device: torch.device) -> "Card":
+        if INTERPRETING:
+            return Card(None, 2**31, 4)
+        gpu = torch.cuda.get_device_properties(device)
+        if torch.version.hip:
+            target = GPUTarget("hip", gpu.gcnArchName.split(":")[0], gpu.warp_size)
+            shared = triton.runtime.driver.active.utils.get_device_properties(device.index)["max_shared_mem"]
+        else:
+            target, shared = GPUTarget("cuda", 10 * gpu.major + gpu.minor, 32), gpu.shared_memory_per_block_optin
+        return Card(target, shared, gpu.multi_processor_count)
+
+
+@dataclass(frozen=True)
+class Pointer:
+    """A tensor argument whose address is a multiple of `vector` elements."""
+
+    dtype: torch.dtype
+    vector: int = 1
+
+    @property
+    def triton_type(self) -> str:
+        return "*" + _ELEMENT_TYPES[self.dtype]
+
+
+@dataclass(frozen=True)
+class Descriptor:
+    """A tensor argument that Hopper's copy engine (TMA) moves in blocks of this shape and Gluon layout."""
+
+    dtype: torch.dtype
+    block: tuple[int, ...]
+    layout: Any
+
+    @property
+    def triton_type(self) -> str:
+        return f"tensordesc<{_ELEMENT_TYPES[self.dtype]}{list(self.block)},{self.layout!r}>"
+
+
+@dataclass(frozen=True)
+class Variant:
+    """One compilation of a kernel. A tensor that is None here is the constant None in the kernel."""
+
+    kernel: Any
+    tensors: tuple[Pointer | Descriptor | None, ...]
+    layout: type
+    config: Any
+    vector: int = 1
+    warps: int = 4
+    stages: int = 1
+    registers: int | None = None
+
+    def compile(self, target: GPUTarget) -> CompiledKernel:
+        return _compile(self, target)
+
+    def shared_memory(self, card: Card) -> int:
+        return 0 if card.target is None else self.compile(card.target).metadata.shared
+
+    def bind(
+        self, device: torch.device, programs: int, layout: Any, views: Iterable[Tensor] = ()
+    ) -> Callable[..., None]:
+        """A function of the tensors alone that launches on `device`'s current stream.
+
+        `views` gives the shape and strides behind each Descriptor, in order; meta tensors will do.
+        """
+        target = Card.of(device).target
+        if target is None:
+            return functools.partial(_interpret, self, programs, layout)
+        if target.backend != "cuda":
+            return _bind_through_triton(self, target, device, programs, layout)
+        return _bind_through_driver(self, target, device, programs, layout, iter(views))
+
+
+def first_that_fits(variants: Iterable[Variant], card: Card) -> Variant:
+    """The compiler does not enforce a card's shared memory, so we do."""
+    needed = []
+    for variant in variants:
+        needed.append(variant.shared_memory(card))
+        if needed[-1] <= card.shared_memory:
+            return variant
+    raise DoesNotFit(
+        f"needs {min(needed):,} bytes of shared memory for the smallest tiles of {variant.kernel.__name__}, "
+        f"and the card has {card.shared_memory:,}"
+    )
+
+
+def _fields(kind: Any, path: tuple[int, ...] = ()) -> Iterator[tuple[tuple[int, ...], Any]]:
+    """The position and type of every number in a layout class."""
+    if kind in _SCALAR_TYPES:
+        yield path, kind
+    else:
+        for index, field in enumerate(get_type_hints(kind).values()):
+            yield from _fields(field, (*path, index))
+
+
+def _triton_type(kind: Any) -> Any:
+    return _SCALAR_TYPES.get(kind) or kind(*map(_triton_type, get_type_hints(kind).values()))
+
+
+@functools.cache
+def _compile(variant: Variant, target: GPUTarget) -> CompiledKernel:
+    names = variant.kernel.arg_names
+    types = ["constexpr" if tensor is None else tensor.triton_type for tensor in variant.tensors]
+    signature = dict(zip(names, [*types, _triton_type(variant.layout), "constexpr"], strict=True))
+    constants = {name: None for name, kind in signature.items() if kind == "constexpr"} | {names[-1]: variant.config}
+    multiples = {path: variant.vector for path, kind in _fields(variant.layout, (len(types),)) if kind is Stride}
+    for index, tensor in enumerate(variant.tensors):
+        if isinstance(tensor, Pointer):
+            multiples[index,] = tensor.vector * tensor.dtype.itemsize
+    hints = {path: [["tt.divisibility", multiple]] for path, multiple in multiples.items()}
+    source = ASTSource
+    if variant.kernel.is_gluon():
+        from triton.experimental.gluon._runtime import GluonASTSource as source
+    # With fusion off, a product and a sum merge only where we write fma, so both passes round a score alike.
+    options = {"num_warps": variant.warps, "num_stages": variant.stages, "enable_fp_fusion": False}
+    if variant.registers and target.backend == "cuda":
+        options["maxnreg"] = variant.registers
+    return triton.compile(source(variant.kernel, signature, constants, hints), target, options)
+
+
+def _bind_through_driver(
+    variant: Variant, target: GPUTarget, device: torch.device, programs: int, layout: Any, views: Iterator[Tensor]
+) -> Callable[..., None]:
+    compiled = variant.compile(target)
+    copies = iter(getattr(compiled.metadata, "tensordesc_meta", None) or ())
+    tensors = [
+        cuda_driver.TensorMap(next(views), next(copies)) if isinstance(tensor, Descriptor) else cuda_driver.Address()
+        for tensor in variant.tensors
+        if tensor is not None
+    ]
+    numbers = [
+        (_SCALAR_TYPES[kind], functools.reduce(tuple.__getitem__, path, layout))
+        for path, kind in _fields(variant.layout)
+    ]
+    return cuda_driver.Launch(compiled, device.index, programs, tensors, numbers)
+
+
+def _bind_through_triton(
+    variant: Variant, target: GPUTarget, device: torch.device, programs: int, layout: Any
+) -> Callable[..., None]:
+    # Triton ties a compiled kernel to the device that first loads it, so each device gets its own.
+    with torch.cuda.device(device):
+        run = _compile_for_device(variant, target, device)[programs, 1, 1]
+
+    def launch(*tensors: Tensor | None) -> None:
+        with torch.cuda.device(device):
+            run(*tensors, layout, variant.config)
+
+    return launch
+
+
+@functools.cache
+def _compile_for_device(variant: Variant, target: GPUTarget, device: torch.device) -> CompiledKernel:
+    return _compile.__wrapped__(variant, target)
+
+
+_interpreter_lock = threading.Lock()
+
+
+def _interpret(variant: Variant, programs: int, layout: Any, *tensors: Tensor | None) -> None:
+    import numpy
+
+    # The interpreter keeps its state in globals, and numpy warns of the infinities that masking relies on.
+    with _interpreter_lock, numpy.errstate(all="ignore"):
+        variant.kernel[(programs,)](*(x if x is None else x.detach() for x in tensors), layout, variant.config)
+
+
+def _interpreted_range(*bounds: Any, **_: Any) -> range:
+    return range(*(bound.handle.data.item() if isinstance(bound, tl.tensor) else bound for bound in bounds))
+
+
+loop = _interpreted_range if INTERPRETING else tl.range
+"""`range` for a bound known only at run time, which Triton 3.6's interpreter cannot take under numpy 2.4."""

@@ -1,0 +1,1 @@
+"""Attention in plain Triton, for NVIDIA cards from Ampere on and for ROCm."""

@@ -1,0 +1,133 @@
+"""dQ = scale dS K, dK = scale dS^T Q and dV = P^T dO.
+
+Every result has one writer, so there are no atomics and the bits never vary. The price is that both launches rebuild P.
+The dQ launch goes first, and leaves delta = rowsum(dO * O) for the other.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from attnproc_kernels.launch import Offset, loop
+from attnproc_kernels.portable.tile import (
+    head_of,
+    key_bounds,
+    load_tokens,
+    locate,
+    masked,
+    row_offsets,
+    second_plane,
+    store_tokens,
+)
+from attnproc_kernels.softmax import final_weights, score_gradients
+
+
+@triton.jit
+def _load_stats(stats, layout, offsets, inside):
+    """Rows past the last query get weights of zero."""
+    return tl.load(stats + offsets, inside, 0.0), tl.load(stats + second_plane(layout) + offsets, inside, float("inf"))
+
+
+@triton.jit
+def _add_to_dq(dq, held, k, v, mask, layout, batch, head, rows, start, C: tl.constexpr, EDGE: tl.constexpr):
+    q_tile, d_out_tile, reference, log_total, delta = held
+    columns = start + tl.arange(0, C.columns)
+    k_tile = load_tokens(k, layout.k.token, columns, layout.keys, C.dim, C.width, EDGE)
+    v_tile = load_tokens(v, layout.v.token, columns, layout.keys, C.v_dim, C.v_width, EDGE)
+    scores = tl.dot(q_tile, tl.trans(k_tile), input_precision=C.precision)
+    scores = masked(scores, mask, layout, batch, head, rows[:, None], columns[None, :], C, EDGE)
+    weights = final_weights(scores, reference[:, None], log_total[:, None], layout.exponent)
+    d_weights = tl.dot(d_out_tile, tl.trans(v_tile), input_precision=C.precision)
+    d_scores = score_gradients(weights, d_weights, delta[:, None])
+    return tl.dot(d_scores.to(k_tile.dtype), k_tile, dq, input_precision=C.precision)
+
+
+@triton.jit
+def portable_dq(q, k, v, mask, d_out, stats, deltas, out, dq, layout, C: tl.constexpr):
+    batch, head, tile = locate(tl.program_id(0), tl.cdiv(layout.queries, C.rows), layout.heads)
+    kv_head = head // (layout.heads // layout.kv_heads)
+    q, d_out = head_of(q, layout.q, batch, head), head_of(d_out, layout.d_out, batch, head)
+    k, v = head_of(k, layout.k, batch, kv_head), head_of(v, layout.v, batch, kv_head)
+    out += (batch * layout.queries * layout.heads + head) * C.v_dim
+    rows = tile * C.rows + tl.arange(0, C.rows)
+    q_tile = load_tokens(q, layout.q.token, rows, layout.queries, C.dim, C.width, True)
+    d_out_tile = load_tokens(d_out, layout.d_out.token, rows, layout.queries, C.v_dim, C.v_width, True)
+    out_tile = load_tokens(out, layout.heads * C.v_dim, rows, layout.queries, C.v_dim, C.v_width, True)
+
+    offsets, inside = row_offsets(layout, batch, head, rows), rows < layout.queries
+    delta = tl.sum(d_out_tile.to(tl.float32) * out_tile.to(tl.float32), 1)
+    tl.store(deltas + offsets, delta, inside)
+    reference, log_total = _load_stats(stats, layout, offsets, inside)
+    held = (q_tile, d_out_tile, reference, log_total, delta)
+
+    dq_tile = tl.zeros([C.rows, C.width], tl.float32)
+    whole, end = key_bounds(tile * C.rows, layout, C)
+    for start in loop(0, whole, C.columns):
+        dq_tile = _add_to_dq(dq_tile, held, k, v, mask, layout, batch, head, rows, start, C, False)
+    for start in loop(whole, end, C.columns, num_stages=1):
+        dq_tile = _add_to_dq(dq_tile, held, k, v, mask, layout, batch, head, rows, start, C, True)
+    store_tokens(dq, dq_tile * layout.scale, batch, head, layout.heads, rows, layout.queries, C.dim)
+
+
+@triton.jit
+def portable_dkv(q, k, v, mask, d_out, stats, deltas, dk, dv, layout, C: tl.constexpr):
+    """Tiles are transposed here, [keys, queries]. dk and dv are [parts, batch, keys, kv_heads, dim]."""
+    sample, kv_head, tile = locate(tl.program_id(0), tl.cdiv(layout.keys, C.columns), layout.kv_heads)
+    part, batch = (sample // layout.batch).to(tl.int32), sample % layout.batch
+    k, v = head_of(k, layout.k, batch, kv_head), head_of(v, layout.v, batch, kv_head)
+    columns = tile * C.columns + tl.arange(0, C.columns)
+    k_tile = load_tokens(k, layout.k.token, columns, layout.keys, C.dim, C.width, True)
+    v_tile = load_tokens(v, layout.v.token, columns, layout.keys, C.v_dim, C.v_width, True)
+
+    share = tl.cdiv(tl.cdiv(layout.queries, C.rows), layout.parts) * C.rows
+    first, end = part * share, tl.minimum((part + 1) * share, layout.queries)
+    if C.causal:
+        first = tl.maximum(first, tile * C.columns // C.rows * C.rows)
+    dk_tile, dv_tile = tl.zeros([C.columns, C.width], tl.float32), tl.zeros([C.columns, C.v_width], tl.float32)
+    group = layout.heads // layout.kv_heads
+    for member in loop(0, group, num_stages=1):
+        head = kv_head * group + member
+        q_head, d_out_head = head_of(q, layout.q, batch, head), head_of(d_out, layout.d_out, batch, head)
+        for start in loop(first, end, C.rows):
+            rows = start + tl.arange(0, C.rows)
+            q_tile = load_tokens(q_head, layout.q.token, rows, layout.queries, C.dim, C.width, True)
+            d_out_tile = load_tokens(d_out_head, layout.d_out.token, rows, layout.queries, C.v_dim, C.v_width, True)
+            offsets, inside = row_offsets(layout, batch, head, rows), rows < layout.queries
+            reference, log_total = _load_stats(stats, layout, offsets, inside)
+            delta = tl.load(deltas + offsets, inside, 0.0)
+
+            # Keys past the end need no mask: whatever they give stays in their own rows, which are not stored.
+            scores = tl.dot(k_tile, tl.trans(q_tile), input_precision=C.precision)
+            scores = masked(scores, mask, layout, batch, head, rows[None, :], columns[:, None], C, C.causal)
+            weights = final_weights(scores, reference[None, :], log_total[None, :], layout.exponent)
+            dv_tile = tl.dot(weights.to(d_out_tile.dtype), d_out_tile, dv_tile, input_precision=C.precision)
+            d_weights = tl.dot(v_tile, tl.trans(d_out_tile), input_precision=C.precision)
+            d_scores = score_gradients(weights, d_weights, delta[None, :])
+            dk_tile = tl.dot(d_scores.to(q_tile.dtype), q_tile, dk_tile, input_precision=C.precision)
+    store_tokens(dk, dk_tile * layout.scale, sample, kv_head, layout.kv_heads, columns, layout.keys, C.dim)
+    store_tokens(dv, dv_tile, sample, kv_head, layout.kv_heads, columns, layout.keys, C.v_dim)
+
+
+class PartsLayout(NamedTuple):
+    parts: int
+    dk_size: Offset
+    dv_size: Offset
+
+
+@triton.jit
+def _add_up(parts, result, size, count, offsets):
+    total = tl.zeros(offsets.shape, tl.float32)
+    for part in loop(0, count, loop_unroll_factor=4):
+        total += tl.load(parts + tl.cast(size, tl.int64) * part + offsets, offsets < size, 0.0)
+    tl.store(result + offsets, total.to(result.dtype.element_ty), offsets < size)
+
+
+@triton.jit
+def add_parts(dk_parts, dv_parts, dk, dv, layout, BLOCK: tl.constexpr):
+    """Sum the float32 shares of dK and dV, always in the same order."""
+    offsets = (tl.program_id(0) // 2).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    if tl.program_id(0) % 2 == 0:
+        _add_up(dk_parts, dk, layout.dk_size, layout.parts, offsets)
+    else:
+        _add_up(dv_parts, dv, layout.dv_size, layout.parts, offsets)

@@ -1,0 +1,79 @@
+"""Tile sizes by architecture, dtype and head dim. Nothing is tuned on a user's machine, so the bits never vary."""
+
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+import torch
+
+from attnproc_kernels.launch import Card
+from attnproc_kernels.problem import Problem
+
+Pass = Literal["forward", "dq", "dkv"]
+_SMALLEST = 16  # tl.dot takes nothing smaller
+
+
+class Tiles(NamedTuple):
+    """A program keeps `held` tokens (queries; keys for dK/dV) and walks the others `streamed` at a time."""
+
+    held: int
+    streamed: int
+    warps: int
+    stages: int
+
+
+# By padded head dim, for 16-bit types. Measured on an H100.
+_HOPPER: dict[Pass, dict[int, Tiles]] = {
+    "forward": {
+        64: Tiles(128, 64, 8, 3),
+        128: Tiles(128, 64, 8, 3),
+        256: Tiles(128, 64, 8, 2),
+        512: Tiles(64, 32, 8, 2),
+    },
+    "dq": {64: Tiles(128, 64, 8, 3), 128: Tiles(128, 64, 8, 3), 256: Tiles(128, 32, 8, 2), 512: Tiles(32, 32, 8, 2)},
+    "dkv": {64: Tiles(64, 64, 4, 3), 128: Tiles(128, 32, 8, 3), 256: Tiles(32, 32, 4, 2), 512: Tiles(32, 32, 8, 2)},
+}
+# Not measured: sized so that the accumulators stay in registers and the buffers fit 99 KB.
+_OTHERS: dict[Pass, dict[int, Tiles]] = {
+    "forward": {
+        64: Tiles(128, 64, 4, 2),
+        128: Tiles(128, 32, 4, 2),
+        256: Tiles(64, 32, 4, 2),
+        512: Tiles(32, 16, 4, 2),
+    },
+    "dq": {64: Tiles(64, 64, 4, 2), 128: Tiles(64, 32, 4, 2), 256: Tiles(32, 32, 4, 2), 512: Tiles(16, 16, 4, 2)},
+    "dkv": {64: Tiles(64, 32, 4, 2), 128: Tiles(64, 32, 4, 2), 256: Tiles(32, 16, 4, 2), 512: Tiles(16, 16, 4, 2)},
+}
+# float32 takes three products for each, and twice the room.
+_FLOAT32 = {64: Tiles(64, 32, 4, 2), 128: Tiles(32, 32, 4, 1), 256: Tiles(16, 16, 4, 1), 512: Tiles(16, 16, 8, 1)}
+# The interpreter's time goes by the number of tiles. Unequal sides expose mixed-up indices.
+_INTERPRETED = Tiles(128, 64, 4, 1)
+
+
+def padded(dim: int) -> int:
+    return max(_SMALLEST, 1 << (dim - 1).bit_length())
+
+
+def candidates(step: Pass, problem: Problem, card: Card) -> Iterator[Tiles]:
+    """The preferred tiles, then ever smaller ones for a card on which those do not fit."""
+    tiles = _preferred(step, problem, card)
+    while True:
+        yield tiles
+        if tiles.stages > 2:
+            tiles = tiles._replace(stages=2)
+        elif tiles.streamed > _SMALLEST and tiles.streamed >= tiles.held // 2:
+            tiles = tiles._replace(streamed=tiles.streamed // 2)
+        elif tiles.held > _SMALLEST:
+            tiles = tiles._replace(held=tiles.held // 2)
+        elif tiles.stages > 1:
+            tiles = tiles._replace(stages=1)
+        else:
+            return
+
+
+def _preferred(step: Pass, problem: Problem, card: Card) -> Tiles:
+    width = max(64, padded(problem.dim), padded(problem.v_dim))
+    if card.target is None:
+        return _INTERPRETED
+    if problem.dtype == torch.float32:
+        return _FLOAT32[width]
+    return (_HOPPER if card.target.arch == 90 else _OTHERS)[step][width]
