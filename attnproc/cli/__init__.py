@@ -1,0 +1,25 @@
+"""The `attnproc` command. Each subcommand is a module with `add_arguments(parser)` and `run(args) -> exit status`."""
+
+import argparse
+import inspect
+from collections.abc import Sequence
+
+from attnproc.cli import bench, demo, doctor
+from attnproc.cli.common import UsageError
+
+COMMANDS = {"demo": demo, "doctor": doctor, "bench": bench}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="attnproc", description="Try, check and measure attnproc on this machine.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, module in COMMANDS.items():
+        summary = inspect.getdoc(module)
+        module.add_arguments(commands.add_parser(name, help=summary, description=summary))
+    args = parser.parse_args(argv)
+    try:
+        return COMMANDS[args.command].run(args)
+    except UsageError as error:
+        parser.exit(2, f"attnproc {args.command}: error: {error}\n")
+    except KeyboardInterrupt:
+        return 130

@@ -1,0 +1,120 @@
+"""Measurements of one attention call."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, flex_attention, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
+
+from attnproc.cli.bench.timing import Call, Stopwatch
+from attnproc.cli.common import one_line
+from attnproc.cli.shapes import Inputs, Shape, exact_head, head_error
+from attnproc.functional import attention
+
+Attend = Callable[[Tensor, Tensor, Tensor], Any]
+
+SDPA_BACKENDS = {
+    "cudnn": SDPBackend.CUDNN_ATTENTION,
+    "flash": SDPBackend.FLASH_ATTENTION,
+    "efficient": SDPBackend.EFFICIENT_ATTENTION,
+}
+RIVALS = ("sdpa", *SDPA_BACKENDS, "flex")
+
+
+def measure_passes(shape: Shape, dtype: torch.dtype, against: str, watch: Stopwatch, backward: bool) -> dict[str, Any]:
+    """The forward pass, or both passes, beside one of torch's kernels."""
+    inputs = shape.draw(watch.device, dtype)
+    ours = _passes(partial(attention, mask=inputs.mask), inputs, backward)
+    theirs = _passes(_heads_last(_rival(against, inputs)), inputs, backward)
+    exact = exact_head(inputs, backward)
+    try:
+        their_error = head_error(theirs(), exact)
+    except (RuntimeError, ValueError) as error:
+        if against == "sdpa" or isinstance(error, torch.OutOfMemoryError):
+            raise
+        return {"refused": one_line(error)}
+    our_error = head_error(ours(), exact)
+    if not math.isfinite(our_error):
+        raise ArithmeticError("attnproc's result is not finite")
+
+    memory = watch.peak_memory(theirs), watch.peak_memory(ours)
+    result = watch.compare(watch.graphed(theirs), watch.graphed(ours))
+    result["theirs"] |= {"memory": memory[0], "error": their_error if math.isfinite(their_error) else None}
+    result["ours"] |= {"memory": memory[1], "error": our_error}
+    if against == "sdpa":
+        result["theirs"]["kernel"] = _default_sdpa_kernel(inputs, backward)
+    return result | {"flops": shape.flops(backward)}
+
+
+def measure_mask(shape: Shape, dtype: torch.dtype, against: str, watch: Stopwatch) -> dict[str, Any]:
+    """Our forward pass with a key mask, beside our own without. A shape with no padding loses its last key."""
+    padding = shape.padding or range(shape.keys - 1, shape.keys)
+    q, k, v, _, mask = replace(shape, padding=padding).draw(watch.device, dtype)
+    pair = partial(attention, q, k, v), partial(attention, q, k, v, mask=mask)
+    for call in pair:
+        call()
+    return watch.compare(*map(watch.graphed, pair))
+
+
+def measure_host(shape: Shape, dtype: torch.dtype, against: str, watch: Stopwatch) -> dict[str, Any]:
+    """The host time of a warm call. Each side gets its own layout, so that neither pays for a transpose."""
+    q, k, v, _, mask = shape.draw(watch.device, dtype)
+    theirs = partial(scaled_dot_product_attention, q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), mask)
+    ours = partial(attention, q, k, v, mask=mask)
+    with torch.no_grad():
+        theirs()
+        ours()
+        return watch.compare(theirs, ours, host=True)
+
+
+def measure_cpu(shape: Shape, dtype: torch.dtype, against: str, watch: Stopwatch) -> dict[str, Any]:
+    """Chunked math beside torch's fused CPU kernel, whatever else the machine has."""
+    on_cpu = Stopwatch(torch.device("cpu"), watch.seconds)
+    return measure_passes(shape, dtype, against, on_cpu, backward=False) | {"threads": torch.get_num_threads()}
+
+
+def _passes(attend: Attend, inputs: Inputs, backward: bool) -> Call:
+    def forward() -> Sequence[Tensor]:
+        return [attend(inputs.q, inputs.k, inputs.v)]
+
+    def forward_and_backward() -> Sequence[Tensor]:
+        # New leaves each time: old ones would tie the backward pass to a stream outside the captured graph.
+        leaves = [x.detach().requires_grad_() for x in inputs[:3]]
+        return torch.autograd.grad(attend(*leaves), leaves, inputs.d_out)
+
+    return forward_and_backward if backward else forward
+
+
+def _heads_last(attend: Attend) -> Attend:
+    """A kernel of torch's, on the views that a model's projections would give it."""
+    return lambda q, k, v: attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)).transpose(1, 2)
+
+
+def _rival(name: str, inputs: Inputs) -> Attend:
+    if name == "flex":
+        return _flex(inputs)
+    sdpa = partial(scaled_dot_product_attention, attn_mask=inputs.mask)
+    return sdpa if name == "sdpa" else sdpa_kernel(SDPA_BACKENDS[name])(sdpa)
+
+
+def _flex(inputs: Inputs) -> Attend:
+    block_mask = None
+    if inputs.mask is not None:
+        keep = inputs.mask.flatten()
+        block_mask = flex_attention.create_block_mask(
+            lambda batch, head, query, key: keep[key], None, None, inputs.q.shape[1], len(keep), device=keep.device
+        )
+    # After a few shapes, torch.compile would stop compiling and run FlexAttention's slow reference instead.
+    torch.compiler.reset()
+    return partial(torch.compile(flex_attention.flex_attention, dynamic=False), block_mask=block_mask)
+
+
+def _default_sdpa_kernel(inputs: Inputs, backward: bool) -> str:
+    q, k, v = (x.detach().transpose(1, 2).requires_grad_(backward) for x in inputs[:3])
+    chosen = SDPBackend(torch._fused_sdp_choice(q, k, v, inputs.mask))
+    return chosen.name.removesuffix("_ATTENTION").lower()

@@ -1,0 +1,109 @@
+"""What can be measured, and which of it a command line asks for."""
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+from attnproc.cli.bench import kernels, steps
+from attnproc.cli.common import DTYPES, UsageError
+from attnproc.cli.models import MODELS
+from attnproc.cli.shapes import SHAPES
+
+
+class Case(NamedTuple):
+    section: str
+    name: str
+    dtype: str
+    against: str
+
+
+@dataclass(frozen=True)
+class Section:
+    summary: str
+    measure: Callable[..., dict[str, Any]]  # (workload, dtype, against, stopwatch) -> figures
+    workloads: Mapping[str, Any]
+    usual: Sequence[str]  # the workloads that are measured when none is named
+    rivals: Sequence[str]  # the first is the default
+
+
+_forward = partial(kernels.measure_passes, backward=False)
+_backward = partial(kernels.measure_passes, backward=True)
+_MASK_SHAPES = ["flux-joint", "flux-joint-padded"]
+_UNET_SHAPES = ["sd15-self-d80", "sdxl-self-1024", "sdxl-cross"]
+_CPU_SHAPES = ["sd15-self-d40", "sd15-self-d80", "sd15-cross-d40"]
+
+SECTIONS = {
+    "forward": Section("the forward kernel", _forward, SHAPES, [*SHAPES], kernels.RIVALS),
+    "backward": Section("the forward and backward kernels", _backward, SHAPES, [*SHAPES], kernels.RIVALS),
+    "mask": Section("what a key-padding mask costs", kernels.measure_mask, SHAPES, _MASK_SHAPES, ["unmasked"]),
+    "host": Section("the host time of a warm call", kernels.measure_host, SHAPES, _UNET_SHAPES, ["sdpa"]),
+    "cpu": Section("chunked math on the CPU", kernels.measure_cpu, SHAPES, _CPU_SHAPES, ["sdpa"]),
+    "step": Section("an eager denoising step", steps.measure_eager, MODELS, [*MODELS], ["stock"]),
+    "compiled": Section(
+        "a denoising step compiled by block", steps.measure_compiled, MODELS, ["sd35", "flux", "cogvideox"], ["stock"]
+    ),
+    "lora": Section("a LoRA training step", steps.measure_lora, MODELS, ["sdxl", "flux", "cogvideox"], ["stock"]),
+    "cold": Section("a first step, with an empty Triton cache", steps.measure_cold, MODELS, ["sd15", "flux"], ["warm"]),
+}
+
+LONG_SHAPES = ("sd3-joint", "flux-joint", "cogvideox-5b", "wan-1.3b")
+MAIN_MODELS = ("sd15", "sdxl", "sd35", "flux", "cogvideox")
+
+
+def select(
+    sections: Sequence[str], names: Sequence[str], dtypes: Sequence[str], rivals: Sequence[str], full: bool
+) -> list[Case]:
+    """The cases to measure, in the order to measure them. An empty `names`, `dtypes` or `rivals` means the usual."""
+    for section in sections:
+        if section not in SECTIONS:
+            raise UsageError(f"no section is called {section!r}; choose from {', '.join(SECTIONS)}")
+    known = {name: None for section in sections for name in SECTIONS[section].workloads}
+    for name in names:
+        if name not in known:
+            raise UsageError(f"{name!r} is not measured by {', '.join(sections)}; choose from {', '.join(known)}")
+
+    if full:
+        cases = [case for case in _product(sections, names, [*DTYPES], kernels.RIVALS) if _is_published(case)]
+    else:
+        cases = list(_product(sections, names, dtypes, rivals))
+    # Kernels first. Then all that one model is needed for, so that it is built once.
+    families = [(denoiser.model_class, denoiser.config) for denoiser in MODELS.values()]
+
+    def position(case: Case) -> tuple[bool, int, str]:
+        if case.name not in MODELS:
+            return False, -1, ""
+        denoiser = MODELS[case.name]
+        return case.section == "cold", families.index((denoiser.model_class, denoiser.config)), case.dtype
+
+    return sorted(dict.fromkeys(cases), key=position)
+
+
+def _product(
+    sections: Sequence[str], names: Sequence[str], dtypes: Sequence[str], rivals: Sequence[str]
+) -> Iterator[Case]:
+    for title in sections:
+        section = SECTIONS[title]
+        yield from itertools.starmap(
+            partial(Case, title),
+            itertools.product(
+                [name for name in names or section.usual if name in section.workloads],
+                dtypes or [_usual_dtype(title)],
+                [rival for rival in rivals if rival in section.rivals] or section.rivals[:1],
+            ),
+        )
+
+
+def _usual_dtype(section: str) -> str:
+    return "fp32" if section == "cpu" else "bf16"
+
+
+def _is_published(case: Case) -> bool:
+    """Everything in its usual dtype and beside its usual rival; float16 and other rivals where they matter most."""
+    usual_rival = case.against == SECTIONS[case.section].rivals[0]
+    if case.dtype == _usual_dtype(case.section):
+        # Default SDPA is cuDNN on these shapes, on the card that the published figures come from.
+        return usual_rival or (case.name in LONG_SHAPES and case.against != "cudnn")
+    in_fp16 = case.section in ("forward", "backward", "step") and case.name in (*LONG_SHAPES, *MAIN_MODELS)
+    return case.dtype == "fp16" and usual_rival and in_fp16

@@ -1,0 +1,97 @@
+"""The results of a run: their JSON file, and how one reads on a terminal."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from attnproc.cli.bench.plan import Case
+from attnproc.cli.common import UsageError
+
+FORMAT = 1
+
+Record = dict[str, Any]
+
+
+@dataclass
+class Results:
+    hardware: str
+    versions: dict[str, str]
+    records: dict[Case, Record] = field(default_factory=dict)
+
+    @classmethod
+    def read(cls, path: Path) -> "Results":
+        try:
+            saved = json.loads(path.read_bytes())
+            if saved["format"] != FORMAT:
+                raise UsageError(f"{path} has format {saved['format']}, and this version knows format {FORMAT}")
+            records = {Case(*(record.pop(key) for key in Case._fields)): record for record in saved["results"]}
+            return cls(saved["hardware"], dict(saved["versions"]), records)
+        except OSError as error:
+            raise UsageError(f"cannot read {path}: {error.strerror}") from error
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            raise UsageError(f"{path} is not a file of benchmark results ({error!r})") from error
+
+    def continue_from(self, path: Path) -> None:
+        """Take over a file's records, unless they would not be comparable with ours."""
+        saved = self.read(path)
+        then, now = ({"hardware": results.hardware} | results.versions for results in (saved, self))
+        if changes := [
+            f"{key} {then.get(key)}, now {now.get(key)}" for key in then | now if then.get(key) != now.get(key)
+        ]:
+            raise UsageError(f"{path} was measured with {'; '.join(changes)}. Name another file.")
+        self.records = saved.records
+
+    def write(self, path: Path) -> None:
+        results = [case._asdict() | record for case, record in self.records.items()]
+        saved = {"format": FORMAT, "hardware": self.hardware, "versions": self.versions, "results": results}
+        # Renamed into place, so that a run killed at any moment leaves a whole file.
+        draft = path.with_name(f"{path.name}.partial")
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            draft.write_text(json.dumps(saved, indent=1) + "\n", encoding="utf-8")
+            draft.replace(path)
+        except OSError as error:
+            raise UsageError(f"cannot write {path}: {error.strerror}") from error
+
+
+def duration(seconds: float) -> str:
+    unit, scale = ("s", 1.0) if seconds >= 0.9995 else ("ms", 1e3) if seconds >= 0.9995e-3 else ("us", 1e6)
+    return f"{seconds * scale:.3g} {unit}"
+
+
+def mebibytes(size: int) -> str:
+    return f"{size / 2**20:.0f}"
+
+
+def teraflops(record: Record, side: str) -> str:
+    rate = record["flops"] / record[side]["seconds"] / 1e12
+    return f"{rate:.0f}" if rate >= 10 else f"{rate:.2g}"
+
+
+def both(record: Record, figure: str, show: Callable[[Any], str]) -> str:
+    """One figure as "theirs / ours", or nothing where it was not measured."""
+    values = [record[side].get(figure) for side in ("theirs", "ours")]
+    return "" if values == [None, None] else " / ".join("-" if value is None else show(value) for value in values)
+
+
+_CASE = "{:<8} {:<19} {:<5} {:<9} "
+_FIGURES = "{:>7} {:>19} {:>13} {:>13} {:>17}  {}"
+HEADER = "Pairs read theirs / ours.\n" + (_CASE + _FIGURES).format(
+    *Case._fields, "speedup", "time", "TFLOP/s", "peak MiB", "error", "backend"
+)
+
+
+def row(case: Case, record: Record) -> str:
+    for outcome in ("failed", "refused"):
+        if outcome in record:
+            return _CASE.format(*case) + f"{outcome}: {record[outcome]}"
+    return _CASE.format(*case) + _FIGURES.format(
+        f"{record['speedup']:.2f}x" if "speedup" in record else "",
+        both(record, "seconds", duration),
+        f"{teraflops(record, 'theirs')} / {teraflops(record, 'ours')}" if "flops" in record else "",
+        both(record, "memory", mebibytes),
+        f"{record['difference']:.1e} apart" if "difference" in record else both(record, "error", "{:.1e}".format),
+        ", ".join(record["backends"]),
+    )

@@ -1,0 +1,128 @@
+"""Measurements of a whole step of a denoiser, patched beside stock."""
+
+import copy
+import itertools
+import math
+import multiprocessing
+import os
+import tempfile
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attnproc import dispatch
+from attnproc.cli.bench.timing import Stopwatch
+from attnproc.cli.models import Denoiser
+from attnproc.cli.shapes import relative_error
+from attnproc.patching import patch
+
+LORA_RANK = 16
+LORA_TARGETS = ["to_q", "to_k", "to_v", "to_out.0"]
+
+# The last model built, which the next measurement usually wants too. Only one, so that large ones do not add up.
+_built: dict[str, Any] = {}
+
+
+def measure_eager(denoiser: Denoiser, dtype: torch.dtype, against: str, watch: Stopwatch) -> dict[str, Any]:
+    stock, inputs = _load(denoiser, dtype, watch.device)
+    return _compare(partial(_denoise, inputs=inputs), stock, _patched_copy(stock), watch)
+
+
+def measure_compiled(denoiser: Denoiser, dtype: torch.dtype, against: str, watch: Stopwatch) -> dict[str, Any]:
+    stock, inputs = _load(denoiser, dtype, watch.device)
+    patched = _patched_copy(stock)
+    torch.compiler.reset()
+    for module in itertools.chain(stock.modules(), patched.modules()):
+        if type(module).__name__.endswith(("TransformerBlock", "CogVideoXBlock")):
+            module.compile(fullgraph=True, dynamic=False)
+    # The limit counts compilations of one function, and here every kind of block is compiled for two models.
+    with torch._dynamo.config.patch(recompile_limit=64):
+        return _compare(partial(_denoise, inputs=inputs), stock, patched, watch)
+
+
+def measure_lora(denoiser: Denoiser, dtype: torch.dtype, against: str, watch: Stopwatch) -> dict[str, Any]:
+    from peft import LoraConfig  # optional: nothing else here needs it
+
+    stock, inputs = _load(denoiser, dtype, watch.device)
+    stock.add_adapter(LoraConfig(r=LORA_RANK, lora_alpha=LORA_RANK, target_modules=LORA_TARGETS))
+    stock.train().enable_gradient_checkpointing()
+    # The default eps is zero in float16.
+    optimizer = torch.optim.AdamW([p for p in stock.parameters() if p.requires_grad], lr=1e-6, eps=1e-4, fused=True)
+
+    def train(model: Any) -> Tensor:
+        prediction = model(**inputs, return_dict=False)[0]
+        prediction.float().square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return prediction.detach()
+
+    return _compare(train, stock, _patched_copy(stock), watch)
+
+
+def measure_cold(denoiser: Denoiser, dtype: torch.dtype, against: str, watch: Stopwatch) -> dict[str, Any]:
+    """A patched model's first step beside its second, in a new process with an empty Triton cache."""
+    release_model()
+    spawn = multiprocessing.get_context("spawn")
+    with tempfile.TemporaryDirectory() as cache, ProcessPoolExecutor(1, spawn) as process:
+        return process.submit(_first_steps, denoiser, dtype, watch, cache).result()
+
+
+def release_model() -> None:
+    _built.clear()
+    torch.cuda.empty_cache()
+
+
+def _first_steps(denoiser: Denoiser, dtype: torch.dtype, watch: Stopwatch, cache: str) -> dict[str, Any]:
+    os.environ["TRITON_CACHE_DIR"] = cache
+    model, inputs = _load(denoiser, dtype, watch.device)
+    step = partial(_denoise, model, inputs)
+    step()  # cuBLAS and cuDNN start up here, as they would without us
+    patch(model)
+    first, second = (watch.seconds_per_call(step, 1) for _ in range(2))
+    return {
+        "theirs": {"seconds": second},
+        "ours": {"seconds": first},
+        "kernels_compiled": len(list(Path(cache).rglob("*.ttgir"))),
+        "backends": sorted(dispatch.backends_used()),
+    }
+
+
+def _load(denoiser: Denoiser, dtype: torch.dtype, device: torch.device) -> tuple[Any, dict[str, Any]]:
+    """A stock model that the caller may change, all but its weights, and inputs for it."""
+    key = repr((denoiser.model_class, denoiser.config, dtype, device))
+    if key not in _built:
+        release_model()
+        _built[key] = denoiser.build(device, dtype)
+    model = _copy_sharing_weights(_built[key])
+    return model, denoiser.inputs(model, device, dtype)
+
+
+def _copy_sharing_weights(model: Any) -> Any:
+    return copy.deepcopy(model, memo={id(x): x for x in itertools.chain(model.parameters(), model.buffers())})
+
+
+def _patched_copy(stock: Any) -> Any:
+    model = _copy_sharing_weights(stock)
+    patch(model)
+    return model
+
+
+@torch.no_grad()
+def _denoise(model: Any, inputs: dict[str, Any]) -> Tensor:
+    return model(**inputs, return_dict=False)[0]
+
+
+def _compare(step: Callable[[Any], Tensor], stock: Any, patched: Any, watch: Stopwatch) -> dict[str, Any]:
+    theirs, ours = partial(step, stock), partial(step, patched)
+    difference = relative_error(ours(), theirs())
+    if not math.isfinite(difference):
+        raise ArithmeticError("the stock or the patched model's output is not finite")
+    memory = watch.peak_memory(theirs), watch.peak_memory(ours)
+    result = watch.compare(theirs, ours)
+    result["theirs"]["memory"], result["ours"]["memory"] = memory
+    return result | {"difference": difference}

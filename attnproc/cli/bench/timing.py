@@ -1,0 +1,73 @@
+"""How two callables are compared: in alternation, so that both meet a card at the same heat and power limit."""
+
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from attnproc.cli.common import synchronize
+
+Call = Callable[[], Any]
+
+ROUNDS = 7
+HEATING_ROUNDS = 2
+# Few enough launches to fit the driver's queue. Once that is full, a launch waits for the GPU.
+BURST = 100
+
+
+@dataclass(frozen=True)
+class Stopwatch:
+    device: torch.device
+    seconds: float  # what one side gets in one round
+
+    def seconds_per_call(self, call: Call, calls: int) -> float:
+        synchronize(self.device)
+        start = time.perf_counter()
+        for _ in range(calls):
+            call()
+        synchronize(self.device)
+        return (time.perf_counter() - start) / calls
+
+    def host_seconds_per_call(self, call: Call, calls: int) -> float:
+        """The time until a call returns, without the work that it leaves queued on the GPU."""
+        bursts = []
+        for _ in range(max(1, calls // BURST)):
+            synchronize(self.device)
+            start = time.perf_counter()
+            for _ in range(BURST):
+                call()
+            bursts.append(time.perf_counter() - start)
+        return statistics.mean(bursts) / BURST
+
+    def compare(self, theirs: Call, ours: Call, *, host: bool = False) -> dict[str, Any]:
+        """Each side's median time, and the median of their ratios. Both must have been called before."""
+        clock = self.host_seconds_per_call if host else self.seconds_per_call
+        counted = [(call, max(2, int(self.seconds / self.seconds_per_call(call, 2)))) for call in (theirs, ours)]
+        rounds = [[clock(call, calls) for call, calls in counted] for _ in range(ROUNDS)][HEATING_ROUNDS:]
+        return {
+            "speedup": statistics.median(their_time / our_time for their_time, our_time in rounds),
+            "theirs": {"seconds": statistics.median(times[0] for times in rounds)},
+            "ours": {"seconds": statistics.median(times[1] for times in rounds)},
+        }
+
+    def graphed(self, call: Call) -> Call:
+        """A warm call as the replay of a CUDA graph, which leaves host time out."""
+        if self.device.type != "cuda":
+            return call
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            call()
+        graph.replay()
+        return graph.replay
+
+    def peak_memory(self, call: Call) -> int | None:
+        """The most bytes that a warm call holds at once, its result included. Only a GPU counts them."""
+        if self.device.type != "cuda":
+            return None
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        call()
+        return torch.cuda.max_memory_allocated() - before

@@ -1,0 +1,160 @@
+"""Check this machine: versions, each backend's verdict, and both passes of every model family."""
+
+import argparse
+import json
+import math
+import warnings
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from attnproc import backends, dispatch
+from attnproc.cli.common import DTYPES, best_device, half_dtype, hardware, one_line, versions
+from attnproc.cli.models import MODELS
+from attnproc.cli.shapes import SHAPES, Inputs, Shape, exact_head, head_error, relative_error
+from attnproc.functional import attention, explain
+from attnproc.patching import patch
+
+Finding = dict[str, Any]
+
+CHECKED_SHAPES = (
+    "sd15-self-d40",
+    "sd15-self-d80",
+    "sd15-self-d160",
+    "sdxl-self-1024",
+    "sdxl-cross",
+    "sd3-joint",
+    "flux-joint",
+    "flux-joint-padded",
+    "cogvideox-5b",
+    "wan-1.3b",
+    "vae-mid",
+)
+CHECKED_MODELS = ("sdxl", "sd35", "flux", "cogvideox", "wan", "qwen-image", "flux2")
+# Two or three times what rounding gives in half precision, and less than one lost key in 5,000 would.
+TOLERANCES = {torch.bfloat16: 2.0**-7, torch.float16: 2.0**-10, torch.float32: 2.0**-16}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--dtype", choices=DTYPES, help="default: what each family is usually run in on this machine")
+    parser.add_argument("--json", action="store_true", help="print JSON instead of text")
+
+
+def run(args: argparse.Namespace) -> int:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", dispatch.FallbackWarning)  # the report says it all, once
+        report = examine(best_device(), DTYPES.get(args.dtype))
+    print(json.dumps(report, indent=1) if args.json else _text(report))
+    return 0 if report["ok"] else 1
+
+
+def examine(device: torch.device, dtype: torch.dtype | None) -> dict[str, Any]:
+    def dtype_of(name: str) -> torch.dtype:
+        return dtype or half_dtype(device, torch.float16 if name.startswith(("sd15", "sdxl")) else torch.bfloat16)
+
+    def findings(check: Callable[..., Finding], names: tuple[str, ...], label: str) -> list[Finding]:
+        progress = tqdm(names, label, leave=False, disable=None)
+        return [_finding(check, name, device, dtype_of(name)) for name in progress]
+
+    report: dict[str, Any] = {
+        "hardware": hardware(device),
+        "versions": versions(),
+        "refusals": {name: _refusals(name, device, dtype_of("flux")) for name in backends.NAMES if name != "auto"},
+        "attention": findings(_check_attention, CHECKED_SHAPES, "attention"),
+        "models": findings(_check_model, CHECKED_MODELS, "models"),
+        "set_aside": dispatch.failures(),
+    }
+    all_right = all(finding["verdict"] == "ok" for finding in report["attention"] + report["models"])
+    return report | {"ok": all_right and not report["set_aside"]}
+
+
+def _refusals(backend: str, device: torch.device, dtype: torch.dtype) -> list[str]:
+    """Why a backend would refuse a typical training call."""
+    try:
+        x = torch.zeros(1, 1024, 2, 128, device=device, dtype=dtype, requires_grad=True)
+        explain(x, x, x, backend=backend)
+    except dispatch.BackendRefused as refusal:
+        return [reason.strip() for reason in str(refusal).splitlines()[1:]]
+    except Exception as error:
+        return [one_line(error)]
+    return []
+
+
+def _finding(check: Callable[..., Finding], name: str, device: torch.device, dtype: torch.dtype) -> Finding:
+    """A check that crashes is one line of the report, and the others still run."""
+    label = {"name": name, "dtype": str(dtype).removeprefix("torch.")}
+    try:
+        return label | check(name, device, dtype)
+    except Exception as error:
+        return label | {"verdict": f"CRASHED ({one_line(error)})"}
+
+
+def _judged(errors: list[float], limits: list[float]) -> Finding:
+    right = all(error <= limit for error, limit in zip(errors, limits, strict=True))
+    output, gradients = (error if math.isfinite(error) else None for error in errors)
+    return {"output_error": output, "gradient_error": gradients, "verdict": "ok" if right else "WRONG"}
+
+
+def _check_attention(name: str, device: torch.device, dtype: torch.dtype) -> Finding:
+    """Against float64. Inference and training get different kernels, so both run."""
+    inputs = _affordable(SHAPES[name], device).draw(device, dtype)
+    attend = partial(attention, mask=inputs.mask)
+    leaves = [x.detach().requires_grad_() for x in inputs[:3]]
+    passes = [[attend(*inputs[:3])], torch.autograd.grad(attend(*leaves), leaves, inputs.d_out)]
+
+    def error(head: int, backward: bool) -> float:
+        q, k, v, d_out, *results = (x[:, :, head : head + 1] for x in (*inputs[:4], *passes[backward]))
+        return head_error(results, exact_head(Inputs(q, k, v, d_out, inputs.mask), backward))
+
+    errors = [math.hypot(error(0, backward), error(1, backward)) / math.sqrt(2) for backward in (False, True)]
+    return {"backend": explain(*leaves, mask=inputs.mask).backend} | _judged(errors, [TOLERANCES[dtype]] * 2)
+
+
+def _affordable(shape: Shape, device: torch.device) -> Shape:
+    """Two heads, and no more tokens than float64 gets through in a moment. A prime, so that no tile divides it."""
+    tokens = 4999 if device.type == "cuda" else 601
+    return replace(shape, batch=1, heads=2, queries=min(shape.queries, tokens), keys=min(shape.keys, tokens))
+
+
+def _check_model(name: str, device: torch.device, dtype: torch.dtype) -> Finding:
+    """A patched miniature against stock, which also runs the fused norms and rotary embeddings."""
+    denoiser = MODELS[name].miniature()
+
+    def passes(dtype: torch.dtype, patched: bool) -> list[Tensor]:
+        model = denoiser.build(device, dtype).requires_grad_()
+        if patched:
+            patch(model)
+        inputs = denoiser.inputs(model, device, dtype)
+        with torch.no_grad():
+            output = model(**inputs, return_dict=False)[0]
+        model(**inputs, return_dict=False)[0].float().square().sum().div(64).backward()
+        gradients = [p.grad.flatten() for key, p in model.named_parameters() if ".attn" in key and p.grad is not None]
+        return [output.cpu(), torch.cat(gradients).cpu()]
+
+    exact = passes(torch.float32, patched=False)
+    stock_errors, errors = ([*map(relative_error, passes(dtype, patched), exact)] for patched in (False, True))
+    return _judged(errors, [2 * error + TOLERANCES[dtype] for error in stock_errors])
+
+
+def _text(report: dict[str, Any]) -> str:
+    lines = [report["hardware"], ", ".join(f"{name} {version}" for name, version in report["versions"].items()), ""]
+    for backend, reasons in report["refusals"].items():
+        lines.append(f"{backend:8} {'refuses: ' + '; '.join(reasons) if reasons else 'available'}")
+    for key, title in (("attention", "error against float64"), ("models", "patched, against stock")):
+        lines += ["", f"{title:37} {'output':>8} {'gradients':>9}"]
+        for finding in report[key]:
+            output, gradients = (_figure(finding.get(error)) for error in ("output_error", "gradient_error"))
+            label = f"{finding['name']:19} {finding['dtype']:9} {finding.get('backend', ''):7}"
+            lines.append(f"{label} {output:>8} {gradients:>9}  {finding['verdict']}")
+    lines += ["", *(f"SET ASIDE: {failure}" for failure in report["set_aside"])]
+    lines.append("All checks passed." if report["ok"] else "Not all is well. Please paste this into a bug report.")
+    return "\n".join(lines)
+
+
+def _figure(error: float | None) -> str:
+    return "-" if error is None else f"{error:.1e}"

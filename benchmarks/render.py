@@ -1,0 +1,203 @@
+"""Make the published tables and chart from benchmarks/h100.json: `python -m benchmarks.render`.
+
+A page asks for a table with a pair of lines, `<!-- begin NAME -->` and `<!-- end -->`. What lies between is replaced.
+"""
+
+import math
+import re
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from html import escape
+from pathlib import Path
+
+from attnproc.cli.bench.plan import Case
+from attnproc.cli.bench.results import Record, Results, both, duration, mebibytes, teraflops
+from attnproc.cli.models import MODELS
+from attnproc.cli.shapes import SHAPES
+
+ROOT = Path(__file__).resolve().parent.parent
+RESULTS = Path("benchmarks/h100.json")
+PAGES = (Path("README.md"), Path("docs/benchmarks.md"))
+CHART = Path("docs/speedup.svg")
+
+KERNEL_NAMES = {"cudnn": "cuDNN", "flash": "FlashAttention-2", "efficient": "efficient", "flex": "FlexAttention"}
+MARKED = re.compile(r"(<!-- begin (\S+) -->\n).*?(<!-- end -->)", re.DOTALL)
+
+Column = Callable[[Case, Record], str]
+
+
+def _select(results: Results, section: str, keep: Callable[[Case], bool] = lambda _: True) -> list[tuple[Case, Record]]:
+    """A section's records in a fixed order, whichever runs they came from."""
+    names = [*SHAPES, *MODELS]
+    found = [(case, record) for case, record in results.records.items() if case.section == section and keep(case)]
+    return sorted(found, key=lambda item: (item[0].dtype, names.index(item[0].name), item[0].against))
+
+
+def _markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    return "".join(f"| {' | '.join(row)} |\n" for row in (header, ["---"] * len(header), *rows))
+
+
+def _table(records: Iterable[tuple[Case, Record]], labels: dict[str, Column], figures: dict[str, Column]) -> str:
+    """A measurement that failed or was refused keeps its row, and says so."""
+
+    def row(case: Case, record: Record) -> list[str]:
+        cells = [column(case, record) for column in labels.values()]
+        for outcome in ("failed", "refused"):
+            if outcome in record:
+                return [*cells, outcome, *[""] * (len(figures) - 1)]
+        return [*cells, *(column(case, record) for column in figures.values())]
+
+    return _markdown([*labels, *figures], (row(case, record) for case, record in records))
+
+
+def _rival(case: Case, record: Record) -> str:
+    if case.against != "sdpa":
+        return KERNEL_NAMES[case.against]
+    kernel = record.get("theirs", {}).get("kernel")
+    return f"default ({KERNEL_NAMES.get(kernel, kernel)})" if kernel else "default"
+
+
+NAME: dict[str, Column] = {"Name": lambda case, _: case.name}
+DTYPE: dict[str, Column] = {"dtype": lambda case, _: case.dtype}
+RIVAL: dict[str, Column] = {"Against": _rival}
+SPEED: dict[str, Column] = {
+    "Speedup": lambda _, record: f"**{record['speedup']:.2f}×**",
+    "Time": lambda _, record: both(record, "seconds", duration),
+}
+MEMORY: dict[str, Column] = {"Peak MiB": lambda _, record: both(record, "memory", mebibytes)}
+KERNEL_FIGURES: dict[str, Column] = {
+    **SPEED,
+    "TFLOP/s": lambda _, record: f"{teraflops(record, 'theirs')} / {teraflops(record, 'ours')}",
+    **MEMORY,
+    "Error": lambda _, record: both(record, "error", "{:.1e}".format),
+    "Backend": lambda _, record: ", ".join(record["backends"]),
+}
+STEP_FIGURES: dict[str, Column] = {
+    **SPEED,
+    **MEMORY,
+    "Outputs differ by": lambda _, record: f"{record['difference']:.1e}",
+}
+
+
+def _machine(results: Results) -> str:
+    return f"{results.hardware}; {', '.join(f'{name} {version}' for name, version in results.versions.items())}.\n"
+
+
+def _workloads(results: Results, names: Iterable[str], heading: str) -> str:
+    measured = {case.name: record["workload"].replace(" x ", " × ") for case, record in results.records.items()}
+    return _markdown(["Name", heading], ([name, measured[name]] for name in names if name in measured))
+
+
+def _kernels(results: Results, section: str, default: bool) -> str:
+    records = _select(results, section, lambda case: (case.against == "sdpa") == default)
+    return _table(records, NAME | DTYPE | RIVAL, KERNEL_FIGURES)
+
+
+def _steps(results: Results, section: str) -> str:
+    return _table(_select(results, section), NAME | DTYPE, STEP_FIGURES)
+
+
+def _mask(results: Results) -> str:
+    figures: dict[str, Column] = {
+        "Cost of the mask": lambda _, record: f"**{1 / record['speedup'] - 1:+.0%}**",
+        "Time without / with": SPEED["Time"],
+    }
+    return _table(_select(results, "mask"), NAME | DTYPE, figures)
+
+
+def _cpu(results: Results) -> str:
+    threads: dict[str, Column] = {"Threads": lambda _, record: str(record["threads"])}
+    return _table(_select(results, "cpu"), NAME | DTYPE, SPEED | threads)
+
+
+def _cold(results: Results) -> str:
+    figures: dict[str, Column] = {
+        "First step": lambda _, record: duration(record["ours"]["seconds"]),
+        "Second step": lambda _, record: duration(record["theirs"]["seconds"]),
+        "Kernels compiled": lambda _, record: str(record["kernels_compiled"]),
+    }
+    return _table(_select(results, "cold"), NAME | DTYPE, figures)
+
+
+def _speedups(results: Results, section: str) -> dict[str, float]:
+    """By model, in bf16, leaving out a model's other resolutions."""
+    records = _select(results, section, lambda case: case.dtype == "bf16")
+    others = {name for name in MODELS if name.rpartition("-")[0] in MODELS}
+    return {case.name: record["speedup"] for case, record in records if "speedup" in record and case.name not in others}
+
+
+def _title(name: str) -> str:
+    return MODELS[name].description.partition(",")[0]
+
+
+def _headline(results: Results) -> str:
+    columns = [_speedups(results, section) for section in ("step", "compiled", "lora")]
+    rows = (
+        [_title(name), *(f"{column[name]:.2f}×" if name in column else "" for column in columns)] for name in columns[0]
+    )
+    return _markdown(["Model", "Eager step", "Compiled step", "LoRA step"], rows)
+
+
+TABLES: dict[str, Callable[[Results], str]] = {
+    "machine": _machine,
+    "headline": _headline,
+    "shapes": partial(_workloads, names=SHAPES, heading="Batch × heads × queries × keys × head dim"),
+    "models": partial(_workloads, names=MODELS, heading="Model"),
+    "forward": partial(_kernels, section="forward", default=True),
+    "forward-rivals": partial(_kernels, section="forward", default=False),
+    "backward": partial(_kernels, section="backward", default=True),
+    "backward-rivals": partial(_kernels, section="backward", default=False),
+    "mask": _mask,
+    "host": lambda results: _table(_select(results, "host"), NAME | DTYPE, SPEED),
+    "cpu": _cpu,
+    "step": partial(_steps, section="step"),
+    "compiled": partial(_steps, section="compiled"),
+    "lora": partial(_steps, section="lora"),
+    "cold": _cold,
+}
+
+
+def fill(page: str, results: Results) -> str:
+    return MARKED.sub(lambda match: f"{match[1]}\n{TABLES[match[2]](results)}\n{match[3]}", page)
+
+
+def chart(results: Results) -> str:
+    """A bar a model, from zero, with a line where stock is. It has its own background, for dark pages."""
+    speedups = _speedups(results, "step")
+    width, left, top, pitch = 680, 140, 84, 30
+    bottom = top + pitch * len(speedups)
+    scale = (width - left - 60) / (math.ceil(max([1, *speedups.values()]) * 10) / 10)
+    stock = left + scale
+    parts = [
+        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {bottom + 16}" width="{width}" role="img"'
+        ' font-family="system-ui, sans-serif" font-size="14" fill="#1f2328">',
+        "<title>Speedup of an eager denoising step over stock diffusers</title>",
+        '<rect width="100%" height="100%" rx="6" fill="#fff"/>',
+        '<text x="16" y="28" font-size="16" font-weight="600">Speedup of an eager denoising step</text>',
+        f'<text x="16" y="48" font-size="12" fill="#59636e">{escape(results.hardware)}, bf16, random weights</text>',
+    ]
+    for index, (name, speedup) in enumerate(speedups.items()):
+        y, end = top + pitch * index, left + scale * speedup
+        parts += [
+            f'<text x="{left - 10}" y="{y + 16}" text-anchor="end">{escape(_title(name))}</text>',
+            f'<rect x="{left}" y="{y}" width="{end - left:.1f}" height="22" fill="#4493f8"/>',
+            f'<text x="{max(end, stock) + 8:.1f}" y="{y + 16}" font-weight="600">{speedup:.2f}×</text>',
+        ]
+    parts += [
+        f'<path d="M{stock:.1f} {top - 8}V{bottom}" stroke="#1f2328" stroke-dasharray="4 3"/>',
+        f'<text x="{stock:.1f}" y="{top - 13}" text-anchor="middle" font-size="12">stock diffusers</text>',
+        "</svg>",
+    ]
+    return "\n".join(parts) + "\n"
+
+
+def render(root: Path) -> dict[Path, str]:
+    """What each generated file should hold."""
+    results = Results.read(root / RESULTS)
+    pages = {root / page: fill((root / page).read_text(encoding="utf-8"), results) for page in PAGES}
+    return pages | {root / CHART: chart(results)}
+
+
+if __name__ == "__main__":
+    for path, text in render(ROOT).items():
+        path.write_text(text, encoding="utf-8")

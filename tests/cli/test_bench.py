@@ -1,0 +1,266 @@
+import json
+import time
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+
+from attnproc.cli import bench, main
+from attnproc.cli.bench import kernels, steps, timing
+from attnproc.cli.bench.plan import SECTIONS, Case, select
+from attnproc.cli.bench.results import Results, row
+from attnproc.cli.bench.timing import Stopwatch
+from attnproc.cli.models import MODELS
+from attnproc.cli.shapes import SHAPES, Shape, exact_head, head_error
+
+ON_GPU = torch.cuda.is_available()
+DTYPE, TOLERANCE = ("bf16", 3e-2) if ON_GPU else ("fp32", 1e-5)
+QUICK = ["--seconds", "0.001"]
+
+
+@pytest.fixture
+def tiny(monkeypatch):
+    for name, shape in SHAPES.items():
+        small = replace(shape, heads=2, queries=40, keys=50, padding=shape.padding and range(5, 20))
+        monkeypatch.setitem(SHAPES, name, small)
+    for name, denoiser in MODELS.items():
+        monkeypatch.setitem(MODELS, name, denoiser.miniature())
+    monkeypatch.setattr(timing, "ROUNDS", 3)
+    monkeypatch.setattr(timing, "BURST", 2)
+    # Tracing is what could break. Generating code for it takes a minute, and is torch's business.
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
+
+
+@pytest.fixture
+def measure(tiny, device):
+    def measure(section, name, against):
+        case = Case(section, name, DTYPE, against)
+        record = bench.measure(case, Stopwatch(device, 0.001))
+        assert "failed" not in record, record["failed"]
+        assert name in row(case, record)
+        json.dumps(record, allow_nan=False)
+        return record
+
+    return measure
+
+
+@pytest.mark.parametrize("section", ["forward", "backward"])
+@pytest.mark.parametrize("name", ["sdxl-cross", "flux-joint-padded"])
+def test_kernels_are_timed_and_checked(measure, section, name):
+    record = measure(section, name, "sdpa")
+    assert record["speedup"] > 0 and record["backends"]
+    for side in ("theirs", "ours"):
+        assert 0 < record[side]["error"] < TOLERANCE
+        assert record[side]["memory"] > 0 if ON_GPU else record[side]["memory"] is None
+
+
+@pytest.mark.parametrize(("against", "name"), [("flash", "sdxl-cross"), ("flex", "flux-joint-padded")])
+def test_other_kernels_get_the_same_problem(measure, against, name):
+    assert measure("forward", name, against)["theirs"]["error"] < TOLERANCE
+
+
+def test_a_rival_that_cannot_serve_is_no_failure(measure):
+    assert "RuntimeError" in measure("forward", "vae-mid", "cudnn")["refused"]
+
+
+def test_a_result_that_is_not_finite_gets_no_time(tiny, monkeypatch, device):
+    monkeypatch.setattr(kernels, "attention", lambda q, k, v, mask: q * torch.nan)
+    record = bench.measure(Case("forward", "sdxl-cross", DTYPE, "sdpa"), Stopwatch(device, 0.001))
+    assert "not finite" in record["failed"] and "speedup" not in record
+
+
+@pytest.mark.parametrize(("section", "against"), [("mask", "unmasked"), ("host", "sdpa")])
+def test_mask_cost_and_host_time(measure, section, against):
+    record = measure(section, "flux-joint", against)
+    assert record["speedup"] == pytest.approx(record["theirs"]["seconds"] / record["ours"]["seconds"])
+
+
+@pytest.mark.parametrize(
+    ("section", "name"),
+    [("step", name) for name in ("sd15", "sdxl", "sd35", "flux", "cogvideox", "wan", "qwen-image", "flux2")]
+    + [("lora", name) for name in SECTIONS["lora"].usual]
+    + [("compiled", "cogvideox")],
+)
+def test_steps_run_patched_and_agree_with_stock(measure, section, name):
+    record = measure(section, name, "stock")
+    assert record["backends"] and record["speedup"] > 0
+    assert record["difference"] < (1e-3 if section == "lora" and not ON_GPU else TOLERANCE)
+
+
+def test_first_step_is_timed_in_a_new_process(measure):
+    record = measure("cold", "flux", "warm")
+    assert record["backends"] and record["ours"]["seconds"] > 0
+    assert (record["kernels_compiled"] > 0) == ON_GPU
+
+
+def test_one_model_serves_every_measurement_and_stays_stock(measure, device):
+    def load():
+        return steps._load(MODELS["cogvideox"], bench.DTYPES[DTYPE], device)[0]
+
+    before = load()
+    measure("lora", "cogvideox", "stock")
+    after = load()
+    assert all(old is new for old, new in zip(before.parameters(), after.parameters(), strict=True))
+    assert {type(p).__module__ for p in after.attn_processors.values()} == {"diffusers.models.attention_processor"}
+    assert not after.gradient_checkpointing
+
+
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    [
+        ("sd15", "sd15-self-d40"),
+        ("sdxl", "sdxl-self-4096"),
+        ("sd35", "sd3-joint"),
+        ("flux", "flux-joint"),
+        ("flux-768", "flux-joint-768"),
+        ("cogvideox", "cogvideox-5b"),
+        ("wan", "wan-1.3b"),
+        ("qwen-image", Shape(1, 24, 4224, 4224, 128)),
+        ("flux2", Shape(1, 48, 4608, 4608, 128)),
+    ],
+)
+def test_models_have_their_real_size(monkeypatch, name, shape):
+    seen = []
+    sdpa = torch.nn.functional.scaled_dot_product_attention
+
+    def spy(query, key, value, **options):
+        seen.append(Shape(*query.shape[:3], *key.shape[2:]))
+        return sdpa(query, key, value, **options)
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", spy)
+    meta = torch.device("meta")
+    model = MODELS[name].build(meta, torch.bfloat16)
+    assert steps._denoise(model, MODELS[name].inputs(model, meta, torch.bfloat16)).dtype == torch.bfloat16
+    assert seen[0] == SHAPES.get(shape, shape)
+
+
+def test_the_exact_head_is_torchs_in_float64():
+    inputs = Shape(2, 2, 2100, 9, 8, padding=range(2, 4)).draw(torch.device("cpu"), torch.float64)
+    leaves = [x.clone().requires_grad_() for x in inputs[:3]]
+    views = [x.transpose(1, 2) for x in leaves]
+    out = torch.nn.functional.scaled_dot_product_attention(*views, inputs.mask).transpose(1, 2)
+    assert head_error([out], exact_head(inputs, backward=False)) < 1e-14
+    dq, dk, dv = torch.autograd.grad(out, leaves, inputs.d_out)
+    assert head_error([dq, dk, dv], exact_head(inputs, backward=True)) < 1e-14
+    assert head_error([dq, dk * 1.5, dv], exact_head(inputs, backward=True)) == pytest.approx(0.5)
+    assert not head_error([dq, dk, dv * torch.nan], exact_head(inputs, backward=True)) < 1
+
+
+@pytest.mark.parametrize("host", [False, True])
+def test_sides_alternate_and_the_heating_rounds_do_not_count(monkeypatch, host):
+    now, turns = [0.0], []
+
+    def side(name, seconds):
+        if turns[-1:] != [name]:
+            turns.append(name)
+        cold = turns.count(name) <= 3  # counting the calls, then two rounds
+        now[0] += 0.01 if cold else seconds
+
+    monkeypatch.setattr(time, "perf_counter", lambda: now[0])
+    watch = Stopwatch(torch.device("cpu"), 0.15)
+    result = watch.compare(partial(side, "theirs", 0.003), partial(side, "ours", 0.002), host=host)
+    assert turns == ["theirs", "ours"] * 8
+    assert result["speedup"] == pytest.approx(1.5) and result["ours"]["seconds"] == pytest.approx(0.002)
+
+
+def test_selection():
+    assert select(["forward", "step"], ["flux", "flux-joint"], ["fp16"], ["flash", "flex"], full=False) == [
+        Case("forward", "flux-joint", "fp16", "flash"),
+        Case("forward", "flux-joint", "fp16", "flex"),
+        Case("step", "flux", "fp16", "stock"),
+    ]
+    full = select([*SECTIONS], [], [], [], full=True)
+    assert {case.section for case in full} == set(SECTIONS)
+    uses = [(case.name.split("-")[0], case.dtype) for case in full if case.section in ("step", "compiled", "lora")]
+    builds = [use for use, previous in zip(uses, [None, *uses], strict=False) if use != previous]
+    assert len(builds) == len(set(builds))
+
+
+def run_cpu(path, *more):
+    return main(["bench", "cpu", *QUICK, "--json", str(path), *more])
+
+
+def test_a_later_run_updates_the_file(tiny, tmp_path, capsys):
+    path = tmp_path / "new folder" / "résultats.json"
+    assert run_cpu(path, "--only", "sdxl-cross", "flux-joint") == 0
+    first = Results.read(path)
+    assert first.versions["torch"] == torch.__version__
+    assert "sdxl-cross" in capsys.readouterr().out
+
+    path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n"))
+    assert run_cpu(path, "--only", "flux-joint", "vae-mid") == 0
+    kept, replaced, added = Results.read(path).records.items()
+    assert kept == next(iter(first.records.items()))
+    assert replaced[1] != first.records[replaced[0]]
+    assert added[0] == Case("cpu", "vae-mid", "fp32", "sdpa")
+
+
+def test_a_failure_is_recorded_and_the_run_goes_on(tiny, tmp_path, monkeypatch):
+    path, names = tmp_path / "results.json", ["--only", "sdxl-cross", "flux-joint"]
+    with monkeypatch.context() as broken:
+        broken.setitem(SHAPES, "sdxl-cross", replace(SHAPES["sdxl-cross"], batch=-1))
+        assert run_cpu(path, *names) == 1
+    failed, good = Results.read(path).records.values()
+    assert "negative dimension" in failed["failed"] and good["speedup"] > 0
+
+    assert run_cpu(path, *names, "--resume") == 0
+    retried, untouched = Results.read(path).records.values()
+    assert retried["speedup"] > 0 and untouched == good
+
+
+@pytest.mark.parametrize(("error", "status"), [(KeyboardInterrupt, 130), (RuntimeError, 1)])
+def test_an_interrupt_or_a_dead_gpu_ends_the_run_and_loses_nothing(tiny, tmp_path, monkeypatch, error, status):
+    def fail(*_):
+        raise error
+
+    path = tmp_path / "results.json"
+    monkeypatch.setattr(bench, "synchronize", fail)
+    monkeypatch.setitem(SHAPES, "flux-joint", replace(SHAPES["flux-joint"], batch=-1))
+    assert run_cpu(path, "--only", "sdxl-cross", "flux-joint", "vae-mid") == status
+    assert [case.name for case in Results.read(path).records] == ["sdxl-cross", "flux-joint"]
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ('{"format": 1, "hardware": "Another card", "versions": {}, "results": []}', "hardware Another card"),
+        ('{"format": 2}', "has format 2"),
+        ('{"name": "a package.json"}', "not a file of benchmark results"),
+        ("[1]", "not a file of benchmark results"),
+        ("notes", "not a file of benchmark results"),
+    ],
+)
+def test_a_file_of_something_else_is_left_alone(tmp_path, capsys, content, cause):
+    path = tmp_path / "results.json"
+    path.write_text(content)
+    with pytest.raises(SystemExit, match="2"):
+        run_cpu(path)
+    assert cause in capsys.readouterr().err and path.read_text() == content
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["backwards"], "choose from forward, backward"),
+        (["step", "--only", "flux-joint"], "choose from sd15, sdxl"),
+        (["--seconds", "0"], "above zero"),
+        (["--full", "--dtype", "fp16"], "leave out --dtype"),
+        (["--resume"], "needs the --json"),
+        (["cpu", "--json", "."], "cannot read"),
+        (["cpu", "--json", f"{__file__}/results.json"], "cannot write"),
+        (["step"], "no CUDA or ROCm GPU"),
+    ],
+)
+def test_bad_arguments_are_named(monkeypatch, capsys, arguments, cause):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(SystemExit, match="2"):
+        main(["bench", *arguments])
+    assert cause in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("gpu", "sections"), [(True, {"forward", "backward", "step"}), (False, {"cpu"})])
+def test_the_default_suits_the_machine(monkeypatch, capsys, gpu, sections):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: gpu)
+    assert main(["bench", "--list"]) == 0
+    assert {line.split()[0] for line in capsys.readouterr().out.splitlines()} == sections
