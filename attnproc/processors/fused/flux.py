@@ -1,0 +1,55 @@
+"""Flux's double and single blocks. One rotary table covers the text and then the image."""
+
+from typing import Any
+
+from diffusers.models.transformers.transformer_flux import FluxAttnProcessor
+from torch import Tensor
+
+from attnproc.processors.calls import needs_twin
+from attnproc.processors.fused.layers import Layer, attend_alone, attend_jointly, project_out
+from attnproc.processors.fused.parts import JOINT_NORMS, QK_NORMS, read_norms, read_rope
+from attnproc_kernels.prologue import Rope
+
+
+class FluxProcessor(FluxAttnProcessor):
+    attnproc_backend: str
+
+    def __call__(
+        self,
+        attn: Any,
+        hidden_states: Tensor,
+        encoder_hidden_states: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        image_rotary_emb: tuple[Tensor, Tensor] | None = None,
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        call = attn, hidden_states, encoder_hidden_states, attention_mask, image_rotary_emb
+        out = attend(self, *call)
+        return super().__call__(*call) if out is None else out
+
+
+def attend(
+    processor: Any, attn: Any, image: Tensor, text: Tensor | None, mask: Tensor | None, tables: Any
+) -> Tensor | tuple[Tensor, Tensor] | None:
+    """A double block's two outputs or a single block's unprojected one. None if the call is one for the twin."""
+    if (text is None) != (attn.added_kv_proj_dim is None) or not is_usual(processor, mask, tables):
+        return None
+    text_tokens = 0 if text is None else text.shape[1]
+    norms = read_norms(attn, QK_NORMS if text is None else JOINT_NORMS, image.device)
+    rope = read_rope(tables, text_tokens + image.shape[1], image.device)
+    if norms is None or rope is None:
+        return None
+
+    layer = Layer(attn, processor.attnproc_backend, norms, (-1, attn.head_dim), attn.fused_projections)
+    if text is None:
+        return attend_alone(layer, image, rope, mask)
+    text_rope = Rope(rope.cos[:text_tokens], rope.sin[:text_tokens])
+    image_rope = Rope(rope.cos[text_tokens:], rope.sin[text_tokens:])
+    text, image = attend_jointly(layer, text, image, text_rope, image_rope, mask)
+    return project_out(attn, image), attn.to_add_out(text)
+
+
+def is_usual(processor: Any, mask: Tensor | None, tables: Any) -> bool:
+    return tables is not None and (mask is None or mask.dim() == 4) and not needs_twin(processor)
+
+
+PROCESSORS = (FluxProcessor,)

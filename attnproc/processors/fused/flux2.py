@@ -1,0 +1,64 @@
+"""Flux.2: double blocks like Flux's, and single blocks in which attention and the MLP share their projections."""
+
+from typing import Any
+
+import torch
+from diffusers.models.transformers.transformer_flux2 import Flux2AttnProcessor, Flux2ParallelSelfAttnProcessor
+from torch import Tensor
+
+from attnproc.functional import attention
+from attnproc.processors.fused import flux
+from attnproc.processors.fused.parts import QK_NORMS, read_norms, read_rope
+from attnproc.prologue import prologue
+from attnproc_kernels.prologue import Stream
+
+
+class Flux2Processor(Flux2AttnProcessor):
+    attnproc_backend: str
+
+    def __call__(
+        self,
+        attn: Any,
+        hidden_states: Tensor,
+        encoder_hidden_states: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        image_rotary_emb: tuple[Tensor, Tensor] | None = None,
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        call = attn, hidden_states, encoder_hidden_states, attention_mask, image_rotary_emb
+        out = None if encoder_hidden_states is None else flux.attend(self, *call)
+        return super().__call__(*call) if out is None else out
+
+
+class Flux2ParallelProcessor(Flux2ParallelSelfAttnProcessor):
+    attnproc_backend: str
+
+    def __call__(
+        self,
+        attn: Any,
+        hidden_states: Tensor,
+        attention_mask: Tensor | None = None,
+        image_rotary_emb: tuple[Tensor, Tensor] | None = None,
+    ) -> Tensor:
+        device, backend = hidden_states.device, self.attnproc_backend
+        if (
+            not flux.is_usual(self, attention_mask, image_rotary_emb)
+            or (norms := read_norms(attn, QK_NORMS, device)) is None
+            or (rope := read_rope(image_rotary_emb, hidden_states.shape[1], device)) is None
+        ):
+            return super().__call__(attn, hidden_states, attention_mask, image_rotary_emb)
+
+        projected = attn.to_qkv_mlp_proj(hidden_states)
+        # Tensor parallelism narrows the projection and keeps its proportions.
+        total = projected.shape[-1]
+        width = total * attn.inner_dim // (3 * attn.inner_dim + attn.mlp_hidden_dim * attn.mlp_mult_factor)
+        *qkv, mlp = projected.split_with_sizes([width, width, width, total - 3 * width], -1)
+        q, k, v = (torch.unflatten(x, -1, (-1, attn.head_dim)) for x in qkv)
+        q = prologue(Stream(q, norms[0], rope), backend=backend)
+        k = prologue(Stream(k, norms[1], rope), backend=backend)
+        attended = attention(q, k, v, mask=attention_mask, backend=backend).flatten(2)
+        del projected, qkv, q, k, v
+        mlp = attn.mlp_act_fn(mlp)
+        return attn.to_out(torch.cat([attended, mlp], -1))
+
+
+PROCESSORS = (Flux2Processor, Flux2ParallelProcessor)

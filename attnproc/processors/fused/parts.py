@@ -1,0 +1,62 @@
+"""Reading a layer's parts. A reader returns None for anything that only the stock code is sure to get right."""
+
+from typing import Any
+
+import torch
+from diffusers.models.normalization import RMSNorm
+from torch import Tensor, nn
+from torch.nn.modules import module as torch_module
+
+from attnproc_kernels.prologue import Norm, Rope
+
+QK_NORMS = ("norm_q", "norm_k")
+JOINT_NORMS = (*QK_NORMS, "norm_added_q", "norm_added_k")
+_NORM_KINDS = {nn.RMSNorm: "rms", RMSNorm: "rms", nn.LayerNorm: "layer"}
+
+
+def is_watched(module: nn.Module) -> bool:
+    """Whether calling the module would run more than its class's forward: hooks, offloading, casting."""
+    return bool(
+        "forward" in module.__dict__
+        or module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or torch_module._global_forward_hooks
+        or torch_module._global_forward_pre_hooks
+        or torch_module._global_backward_hooks
+        or torch_module._global_backward_pre_hooks
+    )
+
+
+def read_norms(
+    attn: Any, names: tuple[str, ...], device: torch.device, across_heads: bool = False
+) -> list[Norm] | None:
+    norms = []
+    for name in names:
+        module = getattr(attn, name)
+        if module is None:
+            norms.append(Norm("none"))
+            continue
+        kind = _NORM_KINDS.get(type(module))
+        if kind is None or module.eps is None or is_watched(module):
+            return None
+        shape = module.dim if type(module) is RMSNorm else module.normalized_shape
+        weight, bias = module.weight, None if type(module) is nn.RMSNorm else module.bias
+        if len(shape) != 1 or not (_is_readable(weight, device) and _is_readable(bias, device)):
+            return None
+        norms.append(Norm(kind, module.eps, across_heads, weight, bias))
+    return norms
+
+
+def _is_readable(parameter: Tensor | None, device: torch.device) -> bool:
+    """Offloaded parameters are elsewhere, and sharded or quantised ones are subclasses."""
+    return parameter is None or (type(parameter) in (nn.Parameter, Tensor) and parameter.device == device)
+
+
+def read_rope(tables: Any, rows: int, device: torch.device, pairwise: bool = False) -> Rope | None:
+    """A constant (cos, sin) pair with one row a token."""
+    cos, sin = tables
+    if cos.dim() != 2 or cos.shape[0] != rows or cos.shape != sin.shape or cos.requires_grad or sin.requires_grad:
+        return None
+    return Rope(cos.to(device), sin.to(device), pairwise)

@@ -1,0 +1,54 @@
+"""Qwen-Image: joint attention with a complex rotary table for each stream, and a mask over the text's padding."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from diffusers.models.transformers.transformer_qwenimage import QwenDoubleStreamAttnProcessor2_0
+from torch import Tensor
+
+from attnproc.processors.calls import needs_twin
+from attnproc.processors.fused.layers import Layer, attend_jointly, project_out
+from attnproc.processors.fused.parts import JOINT_NORMS, read_norms, read_rope
+from attnproc_kernels.prologue import Rope
+
+
+class QwenImageProcessor(QwenDoubleStreamAttnProcessor2_0):
+    attnproc_backend: str
+
+    def __call__(
+        self,
+        attn: Any,
+        hidden_states: Tensor,
+        encoder_hidden_states: Tensor | None = None,
+        encoder_hidden_states_mask: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        image_rotary_emb: tuple[Tensor, Tensor] | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        image, text, text_mask = hidden_states, encoder_hidden_states, encoder_hidden_states_mask
+        if (
+            text is None
+            or image_rotary_emb is None
+            or attention_mask is not None
+            or not (text_mask is None or text_mask.dtype == torch.bool)
+            or needs_twin(self)
+            or (norms := read_norms(attn, JOINT_NORMS, image.device)) is None
+            or (image_rope := _read_rope(image_rotary_emb[0], image)) is None
+            or (text_rope := _read_rope(image_rotary_emb[1], text)) is None
+        ):
+            return super().__call__(attn, image, text, text_mask, attention_mask, image_rotary_emb)
+
+        mask = None if text_mask is None else F.pad(text_mask, (0, image.shape[1]), value=True)[:, None, None]
+        layer = Layer(attn, self.attnproc_backend, norms, (-1, attn.inner_dim // attn.heads))
+        text, image = attend_jointly(layer, text, image, text_rope, image_rope, mask)
+        return project_out(attn, image), attn.to_add_out(text)
+
+
+def _read_rope(turns: Tensor, tokens: Tensor) -> Rope | None:
+    if not turns.is_complex():
+        return None
+    table = torch.view_as_real(turns.resolve_conj()).flatten(-2)
+    return read_rope((table, table), tokens.shape[1], tokens.device, pairwise=True)
+
+
+PROCESSORS = (QwenImageProcessor,)

@@ -1,0 +1,44 @@
+"""Wan's self-attention, whose norms span all heads. Its cross-attention has no rotation, so nothing to fuse."""
+
+from typing import Any
+
+from diffusers.models.transformers.transformer_wan import WanAttnProcessor
+from torch import Tensor
+
+from attnproc.processors.calls import needs_twin
+from attnproc.processors.fused.layers import Layer, attend_alone, project_out
+from attnproc.processors.fused.parts import QK_NORMS, read_norms, read_rope
+from attnproc_kernels.prologue import Rope
+
+
+class WanProcessor(WanAttnProcessor):
+    attnproc_backend: str
+
+    def __call__(
+        self,
+        attn: Any,
+        hidden_states: Tensor,
+        encoder_hidden_states: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        rotary_emb: tuple[Tensor, Tensor] | None = None,
+    ) -> Tensor:
+        if (
+            not (encoder_hidden_states is attention_mask is attn.add_k_proj is None)
+            or attn.is_cross_attention
+            or needs_twin(self)
+            or (norms := read_norms(attn, QK_NORMS, hidden_states.device, across_heads=True)) is None
+            or (rope := _read_rope(rotary_emb, hidden_states)) is None
+        ):
+            return super().__call__(attn, hidden_states, encoder_hidden_states, attention_mask, rotary_emb)
+
+        layer = Layer(attn, self.attnproc_backend, norms, (attn.heads, -1), attn.fused_projections)
+        return project_out(attn, attend_alone(layer, hidden_states, rope))
+
+
+def _read_rope(tables: tuple[Tensor, Tensor] | None, tokens: Tensor) -> Rope | None:
+    if tables is None or any(table.shape[:-1] != (1, tokens.shape[1], 1) for table in tables):
+        return None
+    return read_rope([table[0, :, 0] for table in tables], tokens.shape[1], tokens.device, pairwise=True)
+
+
+PROCESSORS = (WanProcessor,)

@@ -1,0 +1,36 @@
+"""The prologue: q/k norm, rotary embedding and the joining of streams, in one pass over memory."""
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from attnproc.functional import is_plain
+from attnproc.prologue import dispatch, ops, spec
+from attnproc_kernels.prologue import Stream
+
+# Whether torch.compile makes its own kernels from the specification. If not, it calls ours.
+COMPILE_SPEC = False
+
+
+def prologue(*streams: Stream, backend: str = "auto") -> Tensor:
+    """The streams, normed and rotated, one after another along the tokens. The tables get no gradient."""
+    first = streams[0]
+    if len(streams) > 1 and any(_traits(stream) != _traits(first) for stream in streams[1:]):
+        return torch.cat([prologue(stream, backend=backend) for stream in streams], 1)
+    # An operator would drop a tangent without a word, and plain PyTorch carries it.
+    if first.norm.kind == "none" or forward_ad._current_level >= 0 or (COMPILE_SPEC and torch.compiler.is_compiling()):
+        return spec.join(streams)
+
+    tensors = [tensor for stream in streams for tensor in stream.tensors()]
+    present = [tensor for tensor in tensors if tensor is not None]
+    if not is_plain(*present):
+        return ops.prologue(tensors, *ops.settings(first), backend)
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in present):
+        return ops.EagerPrologue.apply((*ops.settings(first), backend), *tensors)
+    return dispatch.forward(streams, backend)
+
+
+def _traits(stream: Stream) -> tuple:
+    """What streams must share to be written into one tensor by one operator."""
+    batch, _, heads, dim = stream.x.shape
+    return batch, heads, dim, stream.x.dtype, stream.x.device, ops.settings(stream)

@@ -1,0 +1,64 @@
+"""What happens to queries and keys between their projection and attention: a norm, then a rotary embedding.
+
+This file describes the work and needs no Triton. `kernels` does it, and `launchers` takes tensors to the kernels.
+"""
+
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+
+class Norm(NamedTuple):
+    """An RMS norm or a layer norm over each head, or over all the heads of a token together."""
+
+    kind: str  # "rms", "layer" or "none"
+    eps: float = 0.0
+    across_heads: bool = False
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+
+
+class Rope(NamedTuple):
+    """Tables [rows, dim] that rotate adjacent channels of the last `rows` tokens. Earlier tokens stay as they are."""
+
+    cos: Tensor
+    sin: Tensor
+    # Both channels of a pair take cos from the even column and sin from the odd one, as in a table of complex numbers.
+    pairwise: bool = False
+
+
+class Stream(NamedTuple):
+    """The queries or the keys of one kind of token, such as text or image."""
+
+    x: Tensor  # [batch, tokens, heads, dim]
+    norm: Norm
+    rope: Rope | None = None
+
+    def tensors(self) -> tuple[Tensor | None, ...]:
+        """x, weight, bias, cos and sin."""
+        cos, sin, _ = self.rope or (None, None, False)
+        return self.x, self.norm.weight, self.norm.bias, cos, sin
+
+
+class Form(NamedTuple):
+    """Everything about a stream that decides which code runs. The batch size, lengths and strides do not."""
+
+    heads: int
+    dim: int
+    kind: str
+    across_heads: bool
+    pairwise: bool
+    dtypes: tuple[Any, ...]  # Of Stream.tensors(), with None for one that is absent.
+
+    @classmethod
+    def of(cls, stream: Stream) -> "Form":
+        x, norm, rope = stream
+        dtypes = tuple([None if tensor is None else tensor.dtype for tensor in stream.tensors()])
+        return cls(x.shape[2], x.shape[3], norm.kind, norm.across_heads, rope is not None and rope.pairwise, dtypes)
+
+    @property
+    def norm_width(self) -> int:
+        return self.heads * self.dim if self.across_heads else self.dim
+
+    def __str__(self) -> str:
+        return f"{self.dtypes[0]}, {self.heads} heads of {self.dim}, {self.kind} norm".removeprefix("torch.")

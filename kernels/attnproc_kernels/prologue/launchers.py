@@ -1,0 +1,117 @@
+"""Tensors to the prologue's kernels: which variant runs, on what grid."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from triton import cdiv, next_power_of_2
+
+from attnproc_kernels.launch import Pointer, Strides, Variant
+from attnproc_kernels.prologue import Form, Stream, kernels
+
+# Beyond 64 heads of 128, one token no longer fits in a program's registers.
+_LARGEST_TILE = 8192
+_DTYPES = {torch.float16, torch.bfloat16, torch.float32, None}
+
+
+class Tiling(NamedTuple):
+    elements: int  # In a tile, unless one token has more.
+    per_thread: int
+    tokens: int = 1  # The fewest for a program. More leave fewer partial sums to write and to add up.
+
+
+TILINGS = {
+    "forward": Tiling(4096, 32),
+    "backward": Tiling(4096, 32),
+    "affine backward": Tiling(4096, 16, tokens=8),
+}
+
+
+def supports(form: Form) -> bool:
+    tile = next_power_of_2(form.heads) * next_power_of_2(form.dim)
+    return form.dim % 2 == 0 and 0 < tile <= _LARGEST_TILE and _DTYPES.issuperset(form.dtypes)
+
+
+def forward(form: Form, stream: Stream, out: Tensor) -> None:
+    """Write the stream into `out`, which is some of the tokens of a contiguous tensor."""
+    x, *others = _readable_tensors(form, stream)
+    launch, _ = _bind(form, "forward", *_extent(stream), x.stride(), out.stride(), out.stride())
+    launch(x, *others, out)
+
+
+def backward(form: Form, d_out: Tensor, stream: Stream, affine_grad: bool) -> tuple[Tensor, Tensor | None]:
+    """The gradient of x and, if asked for, those of the weight and any bias as the rows of one float32 tensor."""
+    x, *others = _readable_tensors(form, stream)
+    d_out, dx = _readable(d_out, _vector(form)), x.new_empty(x.shape)
+    task = "affine backward" if affine_grad else "backward"
+    launch, programs = _bind(form, task, *_extent(stream), x.stride(), dx.stride(), d_out.stride())
+    rows = 1 if stream.norm.bias is None else 2
+    sums = x.new_empty((programs, rows, form.norm_width), dtype=torch.float32) if affine_grad else None
+    launch(x, *others, dx, d_out, sums)
+    # Partial sums added in a fixed order, where atomics would give other bits on every run.
+    return dx, None if sums is None else sums.sum(0)
+
+
+def variant(form: Form, task: str) -> Variant:
+    tiling, vector = TILINGS[task], _vector(form)
+    heads, dim = next_power_of_2(form.heads), next_power_of_2(form.dim)
+    tokens = max(1, tiling.elements // (heads * dim))
+    tiles = cdiv(tiling.tokens, tokens)
+    config = kernels.Config(
+        form.heads, form.dim, form.kind == "layer", form.across_heads, form.pairwise, tokens, heads, dim, tiles
+    )
+    kernel, dtypes = kernels.forward, [*form.dtypes, form.dtypes[0]]
+    if task != "forward":
+        kernel, dtypes = kernels.backward, [*dtypes, form.dtypes[0], torch.float32 if "affine" in task else None]
+    pointers = tuple(None if dtype is None else Pointer(dtype, vector) for dtype in dtypes)
+    warps = tokens * heads * dim // (32 * tiling.per_thread)
+    return Variant(kernel, pointers, kernels.Layout, config, vector, warps)
+
+
+def representative_variants() -> Iterator[Variant]:
+    """Every task for the forms of real models, and for one that pads both heads and channels."""
+    half, full = torch.bfloat16, torch.float32
+    forms = [
+        Form(24, 128, "rms", False, False, (half, half, None, full, full)),  # Flux
+        Form(38, 64, "rms", False, False, (torch.float16, full, None, None, None)),  # SD3.5 Large under autocast
+        Form(48, 64, "layer", False, False, (half, half, half, full, full)),  # CogVideoX
+        Form(40, 128, "rms", True, True, (half, half, None, half, half)),  # Wan
+        Form(3, 40, "layer", True, False, (full, full, full, full, full)),
+    ]
+    return (variant(form, task) for form in forms for task in TILINGS)
+
+
+def _extent(stream: Stream) -> tuple[torch.device, int, int, int, float]:
+    x, norm, rope = stream
+    return x.device, x.shape[0], x.shape[1], 0 if rope is None else rope.cos.shape[0], norm.eps
+
+
+@functools.lru_cache(maxsize=1024)
+def _bind(
+    form: Form, task: str, device: torch.device, batch: int, tokens: int, rotated: int, eps: float, *strides: tuple
+) -> tuple[Callable[..., None], int]:
+    chosen = variant(form, task)
+    per_sample = cdiv(tokens, chosen.config.tile_tokens * chosen.config.tiles)
+    layout = kernels.Layout(tokens, per_sample, tokens - rotated, eps, *(Strides(*each[:3]) for each in strides))
+    return chosen.bind(device, batch * per_sample, layout), batch * per_sample
+
+
+def _vector(form: Form) -> int:
+    return math.gcd(16 // form.dtypes[0].itemsize, form.dim)
+
+
+def _readable_tensors(form: Form, stream: Stream) -> list:
+    vector = _vector(form)
+    _, *others = stream.tensors()
+    return [_readable(stream.x, vector), *(t if t is None else _readable(t.contiguous(), vector) for t in others)]
+
+
+def _readable(x: Tensor, vector: int) -> Tensor:
+    """x itself if its rows can be loaded `vector` elements at a time, and otherwise a copy."""
+    *outer, last = x.stride()
+    if last == 1 and math.gcd(x.data_ptr() // x.itemsize, *outer) % vector == 0:
+        return x
+    return x.clone(memory_format=torch.contiguous_format)

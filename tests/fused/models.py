@@ -1,0 +1,105 @@
+"""Tiny denoisers of every fused family, and ways to compare a patched one with its stock self."""
+
+import copy
+from contextlib import ExitStack, contextmanager
+from unittest import mock
+
+import diffusers
+import torch
+
+import attnproc
+from attnproc.processors.fused import FUSED
+from tests import pipelines
+from tests.pipelines import HEADS, TEXT_TOKENS, TEXT_WIDTH
+
+NEWER = ("wan", "qwen-image", "flux2")
+NAMES = (*pipelines.NAMES, *NEWER)
+FAMILIES = (*pipelines.FAMILIES, *NEWER)
+PROJECTIONS = ["to_q", "to_k", "to_v", "to_out.0", "add_q_proj", "add_k_proj", "add_v_proj", "to_add_out"]
+
+
+def denoiser(name, *, head_dim=16, batch=2, size=4, device="cpu", dtype=torch.float32):
+    """As tests.pipelines.denoiser, for more families."""
+    if name not in NEWER:
+        return pipelines.denoiser(name, head_dim=head_dim, batch=batch, size=size, device=device, dtype=dtype)
+    torch.manual_seed(0)
+
+    def random(*shape):
+        return torch.randn(batch, *shape).to(device, dtype)
+
+    common = {"num_attention_heads": HEADS, "attention_head_dim": head_dim, "in_channels": 4, "num_layers": 2}
+    inputs = {
+        "hidden_states": random(size * size, 4),
+        "encoder_hidden_states": random(TEXT_TOKENS, TEXT_WIDTH),
+        "timestep": torch.full((batch,), 0.5, device=device),
+    }
+    if name == "wan":
+        sizes = {"out_channels": 4, "text_dim": TEXT_WIDTH, "freq_dim": 8, "ffn_dim": 32, "rope_max_seq_len": 64}
+        model = diffusers.WanTransformer3DModel(**common, **sizes)
+        inputs["hidden_states"] = random(4, 2, 2 * size, 2 * size)
+    elif name == "qwen-image":
+        axes = (head_dim // 4, 3 * head_dim // 8, 3 * head_dim // 8)
+        sizes = {"out_channels": 1, "joint_attention_dim": TEXT_WIDTH, "axes_dims_rope": axes}
+        model = diffusers.QwenImageTransformer2DModel(**common, **sizes)
+        lengths = TEXT_TOKENS - 2 - torch.arange(batch)[:, None]
+        inputs["encoder_hidden_states_mask"] = (torch.arange(TEXT_TOKENS) < lengths).to(device)
+        inputs["img_shapes"] = [[(1, size, size)]] * batch
+    else:
+        sizes = {"joint_attention_dim": TEXT_WIDTH, "timestep_guidance_channels": 8, "num_single_layers": 1}
+        model = diffusers.Flux2Transformer2DModel(
+            **common | {"num_layers": 1}, **sizes, axes_dims_rope=(head_dim // 4,) * 4, guidance_embeds=False
+        )
+        inputs["img_ids"] = torch.randint(9, (size * size, 4)).to(device)
+        inputs["txt_ids"] = torch.randint(9, (TEXT_TOKENS, 4)).to(device)
+    return pipelines.cast(pipelines.sharpen(model), device, dtype), inputs
+
+
+def patched(model, backend="auto"):
+    model = copy.deepcopy(model)
+    attnproc.patch(model, backend=backend)
+    return model
+
+
+def with_lora(model):
+    """Both factors start random, so that both get a gradient."""
+    import peft
+
+    model.requires_grad_(False)
+    model.add_adapter(peft.LoraConfig(r=2, target_modules=PROJECTIONS, init_lora_weights=False))
+    return model
+
+
+def gradients(model, inputs, autocast=None):
+    """The output and every parameter's gradient, by name."""
+    model.zero_grad()
+    with torch.autocast(model.device.type, autocast, enabled=autocast is not None):
+        out = pipelines.predict(model, inputs)
+    direction = torch.randn(out.shape, generator=torch.Generator().manual_seed(1))
+    out.backward(direction.to(out))
+    return {"output": out.detach()} | {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
+
+
+def assert_same(results, references, tolerance=1e-4):
+    """Each tensor is within `tolerance` of its own norm.
+
+    Some gradients, such as a key bias's, are zero but for rounding. Those are measured against the typical norm.
+    """
+    assert results.keys() == references.keys()
+    floor = 0.05 * torch.stack([reference.norm() for reference in references.values()]).median()
+    for name, reference in references.items():
+        assert (results[name] - reference).norm() <= tolerance * (reference.norm() + floor), name
+
+
+@contextmanager
+def twin_calls(model):
+    """The layers whose calls reach the twin, as a list that fills while the context is open."""
+    layers = []
+
+    def recording(call):
+        return lambda self, attn, *args, **kwargs: layers.append(attn) or call(self, attn, *args, **kwargs)
+
+    with ExitStack() as stack:
+        for kind in {type(module.processor) for module in model.modules() if hasattr(module, "processor")}:
+            twin = kind.__mro__[kind.__mro__.index(FUSED[kind.__mro__[-2]]) + 1]
+            stack.enter_context(mock.patch.object(twin, "__call__", recording(twin.__call__)))
+        yield layers
