@@ -113,6 +113,7 @@ def _generate(pipe: Any, options: dict[str, Any], seed: int, label: str) -> tupl
     pipe.set_progress_bar_config(desc=f"{label}, warming up", leave=False)
     pipe(**options | {"num_inference_steps": 2})  # kernels compile and load here, outside the timing
     pipe.set_progress_bar_config(desc=label, leave=False)
+    torch.manual_seed(seed)  # some schedulers ignore the generator
     start = time.perf_counter()
     output = pipe(**options, generator=torch.Generator().manual_seed(seed))
     seconds = time.perf_counter() - start

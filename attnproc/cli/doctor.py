@@ -132,12 +132,16 @@ def _check_model(name: str, device: torch.device, dtype: torch.dtype) -> Finding
         inputs = denoiser.inputs(model, device, dtype)
         with torch.no_grad():
             output = model(**inputs, return_dict=False)[0]
-        model(**inputs, return_dict=False)[0].float().square().sum().div(64).backward()
-        gradients = [p.grad.flatten() for key, p in model.named_parameters() if ".attn" in key and p.grad is not None]
-        return [output.cpu(), torch.cat(gradients).cpu()]
+        # Neither a sum nor a mean, whose gradients could leave float16's range at either end.
+        loss = model(**inputs, return_dict=False)[0].float().norm()
+        weights = [weight for key, weight in model.named_parameters() if ".attn" in key]
+        gradients = torch.autograd.grad(loss, weights, materialize_grads=True)
+        return [output.cpu(), torch.cat([gradient.flatten() for gradient in gradients]).cpu()]
 
-    exact = passes(torch.float32, patched=False)
-    stock_errors, errors = ([*map(relative_error, passes(dtype, patched), exact)] for patched in (False, True))
+    # Convolutions would round float32 to TF32, and turn a difference in the last bit into one in the tenth.
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        exact = passes(torch.float32, patched=False)
+        stock_errors, errors = ([*map(relative_error, passes(dtype, patched), exact)] for patched in (False, True))
     return _judged(errors, [2 * error + TOLERANCES[dtype] for error in stock_errors])
 
 

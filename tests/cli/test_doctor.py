@@ -1,0 +1,93 @@
+import json
+
+import pytest
+import torch
+
+import attnproc
+from attnproc import dispatch
+from attnproc.cli import doctor, main
+
+
+@pytest.fixture(autouse=True)
+def no_earlier_verdicts():
+    dispatch.forget()
+
+
+@pytest.fixture
+def brief(monkeypatch):
+    monkeypatch.setattr(doctor, "CHECKED_SHAPES", ("sdxl-cross", "sd15-self-d160"))
+    monkeypatch.setattr(doctor, "CHECKED_MODELS", ())
+
+
+def test_a_healthy_machine_passes_with_a_short_report(capsys):
+    assert main(["doctor"]) == 0
+    lines = capsys.readouterr().out.splitlines()
+    assert len(lines) < 35 and f"torch {torch.__version__}" in lines[1]
+    assert "chunked  available" in lines
+    assert [line.split()[0] for line in lines if line.endswith("  ok")] == [
+        *doctor.CHECKED_SHAPES,
+        *doctor.CHECKED_MODELS,
+    ]
+
+
+def test_json_gives_each_backends_reasons(brief, capsys):
+    assert main(["doctor", "--json", "--dtype", "fp32"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert "needs float16 or bfloat16, not torch.float32" in report["refusals"]["hopper"]
+    assert report["refusals"]["chunked"] == []
+    assert 0 < report["attention"][0]["gradient_error"] < 1e-5
+
+
+@pytest.mark.parametrize("dtype", ["fp16", "bf16"])
+def test_rounding_is_not_taken_for_a_fault(brief, monkeypatch, dtype):
+    monkeypatch.setattr(doctor, "CHECKED_MODELS", ("cogvideox",))
+    assert main(["doctor", "--dtype", dtype]) == 0
+
+
+def loses_a_key(q, k, v, mask):
+    return attnproc.attention(q, k[:, :-1], v[:, :-1])
+
+
+def gives_k_no_gradient(q, k, v, mask):
+    return attnproc.attention(q, k.detach() + 0 * k, v)
+
+
+def spoils_the_first_head(q, k, v, mask):
+    return attnproc.attention(q, k, v) * torch.tensor([[torch.nan], [1]]).to(q)
+
+
+def crashes(q, k, v, mask):
+    raise RuntimeError("no kernel image")
+
+
+@pytest.mark.parametrize(
+    ("fault", "verdict"),
+    [
+        (loses_a_key, "WRONG"),
+        (gives_k_no_gradient, "WRONG"),
+        (spoils_the_first_head, "WRONG"),
+        (crashes, "CRASHED (RuntimeError: no kernel image)"),
+    ],
+)
+def test_wrong_attention_fails(brief, monkeypatch, capsys, fault, verdict):
+    monkeypatch.setattr(doctor, "attention", fault)
+    assert main(["doctor"]) == 1
+    assert capsys.readouterr().out.count(verdict) == 2
+    assert main(["doctor", "--json"]) == 1
+    assert json.loads(capsys.readouterr().out, parse_constant=pytest.fail)["ok"] is False
+
+
+def test_a_wrong_layer_fails(brief, monkeypatch, capsys):
+    def drop_the_norm(model):
+        model.transformer_blocks[0].attn1.norm_q.forward = lambda x: x
+
+    monkeypatch.setattr(doctor, "CHECKED_MODELS", ("cogvideox",))
+    monkeypatch.setattr(doctor, "patch", drop_the_norm)
+    assert main(["doctor"]) == 1
+    assert capsys.readouterr().out.count("WRONG") == 1
+
+
+def test_a_kernel_that_was_set_aside_fails_though_results_are_right(brief, monkeypatch, capsys):
+    monkeypatch.setattr(dispatch, "failures", lambda: ["the triton kernel failed its self-check"])
+    assert main(["doctor"]) == 1
+    assert "SET ASIDE: the triton kernel failed its self-check" in capsys.readouterr().out

@@ -1,0 +1,62 @@
+from xml.etree import ElementTree
+
+import pytest
+
+from attnproc.cli.bench.plan import SECTIONS, Case, select
+from attnproc.cli.bench.results import Results
+from benchmarks import render
+
+
+@pytest.fixture
+def results():
+    record = {
+        "workload": "1 x 2",
+        "backends": ["hopper"],
+        "speedup": 1.25,
+        "theirs": {"seconds": 5e-4, "memory": 3 * 2**20, "error": 2e-3, "kernel": "cudnn"},
+        "ours": {"seconds": 4e-4, "memory": 2 * 2**20, "error": 3e-3},
+        "flops": 2e11,
+        "difference": 1e-2,
+        "threads": 16,
+        "kernels_compiled": 3,
+    }
+    return Results("A & B", {"torch": "2.11"}, dict.fromkeys(select([*SECTIONS], [], [], [], full=True), record))
+
+
+def test_every_record_has_one_row(results):
+    tables = [make(results) for name, make in render.TABLES.items() if name.split("-")[0] in SECTIONS]
+    assert sum(len(table.splitlines()) - 2 for table in tables) == len(results.records)
+    assert (
+        "| flux-joint | bf16 | default (cuDNN) | **1.25×** | 500 us / 400 us | 400 / 500 | 3 / 2 | 2.0e-03 / 3.0e-03 |"
+        in render.TABLES["forward"](results)
+    )
+    assert "| flux-joint | bf16 | **-20%** |" in render.TABLES["mask"](results)
+
+
+def test_a_failure_stays_in_sight(results):
+    results.records[Case("step", "flux", "bf16", "stock")] = {"workload": "Flux", "failed": "out of memory"}
+    assert "| flux | bf16 | failed |" in render.TABLES["step"](results)
+
+
+def test_only_the_marked_text_is_replaced(results):
+    page = (
+        "Before\n<!-- begin machine -->\nstale\n<!-- end -->\nBetween\n<!-- begin headline -->\n<!-- end -->\nAfter\n"
+    )
+    filled = render.fill(page, results)
+    assert filled.startswith("Before\n<!-- begin machine -->\n\nA & B; torch 2.11.\n\n<!-- end -->\nBetween\n")
+    assert "| Flux.1 | 1.25× | 1.25× | 1.25× |" in filled and filled.endswith("After\n")
+    assert render.fill(filled, results) == filled
+
+
+def test_bars_start_at_zero(results):
+    flux = Case("step", "flux", "bf16", "stock")
+    results.records[flux] = results.records[flux] | {"speedup": 0.625}
+    bars = ElementTree.fromstring(render.chart(results)).findall("{*}rect[@x]")
+    widths = sorted(float(bar.get("width")) for bar in bars)
+    assert len(bars) == 8 and widths[1] == pytest.approx(2 * widths[0], abs=0.2)
+
+
+@pytest.mark.skipif(not (render.ROOT / render.RESULTS).exists(), reason="nothing is published")
+def test_the_published_figures_are_the_measured_ones():
+    for path, text in render.render(render.ROOT).items():
+        assert path.read_text(encoding="utf-8") == text, f"{path.name} is stale: run python -m benchmarks.render"
