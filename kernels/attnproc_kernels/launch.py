@@ -8,6 +8,7 @@ Here a variant states its types once, so it compiles once, with or without a GPU
 where `layout` is a NamedTuple of run-time numbers, nested at will, and CONFIG is a frozen dataclass.
 """
 
+import dataclasses
 import functools
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -156,12 +157,20 @@ def _triton_type(kind: Any) -> Any:
     return _SCALAR_TYPES.get(kind) or kind(*map(_triton_type, get_type_hints(kind).values()))
 
 
+def _as_constexpr(config: Any) -> Any:
+    """The compiler hands a kernel a dataclass's fields as they are, and shapes must be constexpr."""
+    if not dataclasses.is_dataclass(config) or isinstance(config, type):
+        return config
+    return dataclasses.replace(config, **{name: tl.constexpr(value) for name, value in vars(config).items()})
+
+
 @functools.cache
 def _compile(variant: Variant, target: GPUTarget) -> CompiledKernel:
     names = variant.kernel.arg_names
     types = ["constexpr" if tensor is None else tensor.triton_type for tensor in variant.tensors]
     signature = dict(zip(names, [*types, _triton_type(variant.layout), "constexpr"], strict=True))
-    constants = {name: None for name, kind in signature.items() if kind == "constexpr"} | {names[-1]: variant.config}
+    constants = {name: None for name, kind in signature.items() if kind == "constexpr"}
+    constants[names[-1]] = _as_constexpr(variant.config)
     multiples = {path: variant.vector for path, kind in _fields(variant.layout, (len(types),)) if kind is Stride}
     for index, tensor in enumerate(variant.tensors):
         if isinstance(tensor, Pointer):

@@ -1,0 +1,274 @@
+"""O = softmax(Q K^T) V. One block a multiprocessor walks over tiles of queries.
+
+The softmax subtracts a reference from each score only to keep the exponential in range; any reference gives the same
+result. A consumer therefore starts with a quick softmax, and checks each finished tile:
+
+    FIXED    bfloat16. The reference is the first key tile's maximum. There is no running maximum and no rescaling,
+             which is safe almost always, since bfloat16 has float32's exponent range.
+    RUNNING  float16, whose weights would overflow at 2^16. A running maximum, with one fma a score.
+    CAREFUL  A running maximum that is subtracted before scaling. Right for every input.
+
+The first tile that fails the check is not stored. Its consumer turns CAREFUL for good, so it fails at most once, and
+the block redoes those tiles at its end.
+"""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warpgroup_mma, warpgroup_mma_wait
+
+from attnproc_kernels.hopper.key_mask import hide_keys, is_whole
+from attnproc_kernels.hopper.pipeline import (
+    fill,
+    matrix,
+    new_barriers,
+    new_buffers,
+    new_ring,
+    receive,
+    release,
+    specialise,
+    write_out,
+)
+from attnproc_kernels.hopper.tile import ROWS, by_row, locate, operand, row_indices, zeros
+from attnproc_kernels.softmax import finite_or_zero, normalisers, relative_weights
+
+FIXED, RUNNING, CAREFUL = gl.constexpr(0), gl.constexpr(1), gl.constexpr(2)
+
+
+class Each(NamedTuple):
+    q: Any
+    k: Any
+    v: Any
+    out: Any
+
+
+class Rings(NamedTuple):
+    q: Any
+    k: Any
+    v: Any
+
+
+class Shared(NamedTuple):
+    descs: Any
+    buffers: Any
+    rings: Any
+    failed: Any  # each consumer's failed tile, or `layout.tiles` for none
+    judged: Any  # a barrier: `failed` is complete
+    words: Any
+    stats: Any
+    layout: Any
+
+
+@gluon.constexpr_function
+def _everywhere(warps):
+    return gl.BlockedLayout([1], [32], [warps], [0])
+
+
+@gluon.jit
+def _next_item(s, item, WARPS: gl.constexpr, C: gl.constexpr):
+    """A block's work: its own tiles, then `tiles + t` for each failed tile t in rising order, then `2 * tiles`."""
+    tiles = s.layout.tiles
+    following = item + gl.num_programs(0)
+    if following >= tiles:
+        mbarrier.wait(s.judged.index(0), 0)
+        following = 2 * tiles
+        for group in gl.static_range(C.groups):
+            redo = tiles + gl.max(s.failed.index(group).load(_everywhere(WARPS)), 0)
+            following = gl.where(redo > item, gl.minimum(following, redo), following)
+    return following
+
+
+@gluon.jit
+def _producer(s, C: gl.constexpr):
+    layout = s.layout
+    key_tiles = gl.cdiv(layout.keys, C.columns)
+    item, done, step = gl.program_id(0), gl.to_tensor(0), gl.to_tensor(0)
+    while item < 2 * layout.tiles:
+        batch, head, first = locate(item % layout.tiles, layout.queries, layout.heads, C)
+        kv_head = head // (layout.heads // layout.kv_heads)
+        for group in gl.static_range(C.groups):
+            fill(s.rings.q, done * C.groups + group, s.descs.q, [batch, head, first + group * ROWS, 0], s.buffers.q)
+        # The last key tile goes first, so that only the step before the consumers' loop can be ragged.
+        for j in range(key_tiles - 1, -1, -1):
+            fill(s.rings.k, step, s.descs.k, [batch, kv_head, j * C.columns, 0], s.buffers.k)
+            fill(s.rings.v, step, s.descs.v, [batch, kv_head, j * C.columns, 0], s.buffers.v)
+            step += 1
+        done += 1
+        item = _next_item(s, item, 1, C)
+
+
+@gluon.jit
+def _start_scores(s, q, step, C: gl.constexpr):
+    k = matrix(s.buffers.k, receive(s.rings.k, step))
+    return warpgroup_mma(q, k.permute((1, 0)), zeros(C.columns), use_acc=False, is_async=True)
+
+
+@gluon.jit
+def _weights(scores, reference, exponent, MODE: gl.constexpr):
+    if MODE == CAREFUL:
+        return relative_weights(scores, reference[:, None], exponent)
+    else:
+        return gl.exp2(gl.fma(scores, exponent, -(reference * exponent)[:, None]))
+
+
+@gluon.jit
+def _add_halves(x):
+    """[64, n] to [64, n / 2], two bfloat16 sums an instruction."""
+    left, right = x.reshape([ROWS, 2, x.shape[1] // 2]).permute((0, 2, 1)).split()
+    return gl.inline_asm_elementwise("add.rn.bf16x2 $0, $1, $2;", "=r,r,r", [left, right], x.dtype, True, 2)
+
+
+@gluon.jit
+def _add_rounded(total, weights, C: gl.constexpr):
+    """Add up the weights as the tensor cores see them.
+
+    Under a FIXED reference a row's dominant weight is not exactly 1, and its rounding error cancels only if the sum
+    holds it too. Adding in fours first is cheaper than widening every weight, and keeps a lone dominant one intact.
+    """
+    for _ in gl.static_range(C.x_fold):
+        weights = _add_halves(weights)
+    return total + gl.convert_layout(gl.sum(weights.to(gl.float32), 1), total.type.layout)
+
+
+@gluon.jit
+def _attend(s, batch, done, GROUP: gl.constexpr, MODE: gl.constexpr, C: gl.constexpr):
+    """One consumer's 64 queries against every key: (sum of weight * v, reference, sum, sum of rounded weights)."""
+    exponent = s.layout.exponent
+    DTYPE: gl.constexpr = s.descs.q.dtype
+    key_tiles = gl.cdiv(s.layout.keys, C.columns)
+    step, first = done * key_tiles, (key_tiles - 1) * C.columns
+    q = matrix(s.buffers.q, receive(s.rings.q, done * C.groups + GROUP))
+    if C.x_regs:
+        q = q.load(operand(C.columns))
+
+    scores = warpgroup_mma_wait(0, deps=[_start_scores(s, q, step, C)])
+    release(s.rings.k, step)
+    if C.x_regs:
+        release(s.rings.q, done * C.groups + GROUP)
+    scores = hide_keys(scores, s.words, s.layout, batch, first, C)
+    highest = gl.max(scores, 1)
+    reference = finite_or_zero(highest)
+    exact = _weights(scores, reference, exponent, MODE)
+    total, rounded_total = gl.sum(exact, 1), gl.zeros_like(highest)
+    weights = gl.convert_layout(exact.to(DTYPE), operand(C.v_width))
+    weighted = zeros(C.v_width)
+    if MODE == FIXED and C.x_mode == 2:
+        rounded_total = _add_rounded(rounded_total, weights, C)
+    v_slot = receive(s.rings.v, step)
+
+    # Each turn starts the next tile's scores and the last tile's P V, and does the softmax while P V runs.
+    for _ in range(1, key_tiles):
+        first -= C.columns
+        if C.masked:
+            whole = is_whole(s.words, s.layout, batch, first, C)
+        pending_scores = _start_scores(s, q, step + 1, C)
+        pending = warpgroup_mma(weights, matrix(s.buffers.v, v_slot), weighted, is_async=True)
+        if MODE == FIXED and C.x_mode == 0:
+            rounded_total = _add_rounded(rounded_total, weights, C)
+        scores = warpgroup_mma_wait(1, deps=[pending_scores])
+        release(s.rings.k, step + 1)
+        if C.masked:
+            if not whole:
+                scores = hide_keys(scores, s.words, s.layout, batch, first, C)
+        if MODE != FIXED:
+            previous, highest = highest, gl.maximum(highest, gl.max(scores, 1))
+            reference = finite_or_zero(highest)
+            if MODE == CAREFUL:
+                shrink = relative_weights(previous, reference, exponent)
+            else:
+                shrink = gl.exp2(previous * exponent - reference * exponent)
+            total *= shrink
+        exact = _weights(scores, reference, exponent, MODE)
+        total += gl.sum(exact, 1)
+        if MODE == FIXED and C.x_mode == 2:
+            exact = (exact.to(gl.int32, bitcast=True) & -65536).to(gl.float32, bitcast=True)
+            rounded_total += gl.sum(exact, 1)
+        # This wait ends a basic block. Without one here, ptxas hoists the wait for P V above the exponentials.
+        v_slot = receive(s.rings.v, step + 1)
+        weighted, weights = warpgroup_mma_wait(0, deps=[pending, weights])
+        release(s.rings.v, step)
+        weights = gl.convert_layout(exact.to(DTYPE), operand(C.v_width))
+        if MODE != FIXED:
+            weighted *= by_row(shrink, weighted)
+        step += 1
+
+    pending = warpgroup_mma(weights, matrix(s.buffers.v, v_slot), weighted, is_async=True)
+    if not C.x_regs:
+        release(s.rings.q, done * C.groups + GROUP)
+    if MODE == FIXED and C.x_mode < 2:
+        rounded_total = _add_rounded(rounded_total, weights, C)
+    if MODE != FIXED or C.x_mode == 3:
+        rounded_total = total
+    weighted, weights = warpgroup_mma_wait(0, deps=[pending, weights])
+    release(s.rings.v, step)
+    return weighted, reference, total, rounded_total
+
+
+@gluon.jit
+def _is_trustworthy(weighted, reference, total, exponent):
+    """Whether a quick softmax stayed in range. Every comparison fails on NaN."""
+    # Past 2^10 the rounding of reference * exponent shows in the weights. A sum can be small only behind a mask.
+    sound = (gl.abs(reference * exponent) < 2.0**10) & (total > 2.0**-20) & (total < 2.0**100)
+    finite = gl.convert_layout(gl.sum(gl.abs(weighted), 1), total.type.layout) < float("inf")
+    return gl.min((sound & finite).to(gl.int32), 0) != 0
+
+
+@gluon.jit
+def _do_tile(s, tile, done, wanted, GROUP: gl.constexpr, MODE: gl.constexpr, C: gl.constexpr):
+    """Compute a tile, and store it if it is `wanted` and right. Returns whether it was stored."""
+    layout = s.layout
+    batch, head, first = locate(tile, layout.queries, layout.heads, C)
+    first += GROUP * ROWS
+    weighted, reference, total, rounded_total = _attend(s, batch, done, GROUP, MODE, C)
+    if MODE != CAREFUL:
+        wanted = _is_trustworthy(weighted, reference, rounded_total, layout.exponent)
+    if wanted:
+        inverse, _ = normalisers(rounded_total)
+        tma.store_wait(0)
+        write_out(s.descs.out, [batch, head, first, 0], s.buffers.out, GROUP, weighted * by_row(inverse, weighted))
+        if C.training:
+            _, log_total = normalisers(total)
+            if MODE != CAREFUL:
+                # The quick weights hold the rounding error of reference * exponent; those of the backward pass do not.
+                log_total -= gl.fma(reference, layout.exponent, -(reference * layout.exponent))
+            rows = row_indices(first, C.columns)
+            stats = s.stats + (batch * layout.heads + head) * layout.queries + rows
+            gl.store(stats, reference, rows < layout.queries)
+            gl.store(stats + layout.all_heads * layout.queries, log_total, rows < layout.queries)
+    return wanted
+
+
+@gluon.jit
+def _consumer(s, GROUP: gl.constexpr, C: gl.constexpr):
+    QUICK: gl.constexpr = FIXED if s.descs.q.dtype == gl.bfloat16 else RUNNING
+    tiles, stride = s.layout.tiles, gl.num_programs(0)
+    item, done, failed = gl.program_id(0), gl.to_tensor(0), tiles
+    while (item < tiles) & (failed == tiles):
+        failed = gl.where(_do_tile(s, item, done, True, GROUP, QUICK, C), tiles, item)
+        item += stride
+        done += 1
+    s.failed.index(GROUP).store(gl.zeros([1], gl.int32, _everywhere(4)) + failed)
+    mbarrier.arrive(s.judged.index(0))
+
+    # Consumers share the rings, so all of them go through a redo. Only the one that failed stores it.
+    item = _next_item(s, item - stride, 4, C)
+    while item < 2 * tiles:
+        _do_tile(s, item % tiles, done, (item < tiles) | (item == tiles + failed), GROUP, CAREFUL, C)
+        item = _next_item(s, item, 4, C)
+        done += 1
+    tma.store_wait(0)
+
+
+@gluon.jit
+def hopper_forward(q, k, v, out, words, stats, layout, C: gl.constexpr):
+    buffers = Each(
+        new_buffers(q, C.x_qstages * C.groups),
+        new_buffers(k, C.stages),
+        new_buffers(v, C.stages),
+        new_buffers(out, C.groups),
+    )
+    rings = Rings(new_ring(C.x_qstages * C.groups, 1), new_ring(C.stages, C.groups), new_ring(C.stages, C.groups))
+    failed = gl.allocate_shared_memory(gl.int32, [C.groups, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    shared = Shared(Each(q, k, v, out), buffers, rings, failed, new_barriers(1, C.groups), words, stats, layout)
+    specialise(_consumer, _producer, shared, C)
