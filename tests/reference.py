@@ -165,7 +165,7 @@ def check(case, results=None, oracle=torch.float64):
         assert result.isfinite().all(), f"{name} is not finite"
         for size in rms, largest:
             error, stock_error = size(result.double() - exact[name]), size(usual[name].double() - exact[name])
-            bound = STOCK_ERRORS * stock_error + rounding * max(size(exact[name]), size(terms.get(name, exact[name])))
+            bound = STOCK_ERRORS * stock_error + rounding * max(size(exact[name]), terms[size].get(name, 0))
             assert error <= bound, f"{name}: {size.__name__} error {error:.3g} > {bound:.3g} (stock: {stock_error:.3g})"
     assert results["out"].is_contiguous()
     return results
@@ -176,9 +176,15 @@ def _terms(case, exact):
     scale = case.q.shape[3] ** -0.5 if case.scale is None else abs(case.scale)
     by_query = (exact["out"] * case.d_out).norm(dim=-1, keepdim=True)
     by_key = (exact["dv"] * case.v).norm(dim=-1, keepdim=True)
-    queries = case.q.double().square().mean((1, 2), keepdim=True).sqrt()
     keys_seen = stock(case.but(v=case.k.double().square(), grads=()), torch.float64)["out"].sqrt()
-    return {"dq": scale * by_query * keys_seen, "dk": scale * by_key * queries, "dmask": by_query}
+    return {
+        size: {
+            "dq": scale * size(by_query * keys_seen),
+            "dk": scale * size(by_key) * size(case.q),
+            "dmask": size(by_query),
+        }
+        for size in (rms, largest)
+    }
 
 
 def assert_rounds_to(result, value):

@@ -1,11 +1,14 @@
 """The five reported failures of other attention kernels that this project exists to end."""
 
+import dataclasses
 import itertools
 
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
+import attnproc
+from attnproc import dispatch
 from tests.reference import (
     DEVICE,
     ON_GPU,
@@ -46,8 +49,9 @@ def test_diffusers_1261_packed_qkv_under_checkpointing(target, batch):
     packed = target.random(batch, 64, 3 * 320).requires_grad_()
     case = target.case(batch, 64, 64, heads=8, dim=40)
     case.q, case.k, case.v = packed.unflatten(2, (3, 8, 40)).unbind(2)
-    with served(case):
-        out = checkpoint(case.attend, case.q, case.k, case.v, use_reentrant=batch == 1)
+    with served(case):  # A refusal inside `checkpoint` would leave its hooks installed.
+        attnproc.explain(case.q, case.k, case.v, backend=case.backend)
+    out = checkpoint(case.attend, case.q, case.k, case.v, use_reentrant=batch == 1)
     out.backward(case.d_out)
     dq, dk, dv = packed.grad.unflatten(2, (3, 8, 40)).unbind(2)
     check(case, {"out": out.detach(), "dq": dq, "dk": dk, "dv": dv})
@@ -57,6 +61,22 @@ def test_diffusers_1261_packed_qkv_under_checkpointing(target, batch):
 @pytest.mark.parametrize(("dim", "v_dim"), [(80, 80), (128, 128), (32, 264)])
 def test_xformers_517_float32_gradients_above_dim_64_are_not_zero(target, dim, v_dim):
     check(target.case(dim=dim, v_dim=v_dim))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kilobytes", [99, 64])
+@pytest.mark.parametrize(("dim", "v_dim"), [(80, 80), (128, 128), (32, 264)])
+@pytest.mark.filterwarnings("ignore::attnproc.dispatch.FallbackWarning")
+def test_xformers_517_on_a_card_with_little_shared_memory(monkeypatch, request, kilobytes, dim, v_dim):
+    from attnproc_kernels.launch import Card
+
+    case = Target("auto", torch.float32).case(dim=dim, v_dim=v_dim)
+    card = Card.of(case.q.device)
+    card = dataclasses.replace(card, shared_memory=min(card.shared_memory, 1024 * kilobytes))
+    monkeypatch.setattr(Card, "of", lambda device: card)
+    dispatch.forget()
+    request.addfinalizer(dispatch.forget)
+    check(case)
 
 
 @in_half_precision

@@ -1,5 +1,6 @@
 """Repeats, processes, streams, graphs, devices and memory."""
 
+import gc
 import itertools
 import subprocess
 import sys
@@ -32,6 +33,7 @@ torch.save([run(case) for case in torch.load(sys.argv[1], weights_only=False)], 
 
 def peak_memory(function):
     """The most bytes that `function` held at once."""
+    gc.collect()  # What earlier calls left behind must not be freed while we count.
     if ON_GPU:
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
