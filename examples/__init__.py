@@ -1,0 +1,1 @@
+"""Training scripts. They are not part of the library's public API."""

@@ -1,0 +1,1 @@
+"""LoRA training for CogVideoX."""

@@ -1,0 +1,80 @@
+"""Reading and writing video files. A clip is decoded when it is needed, and not kept."""
+
+from argparse import Namespace
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+import av
+import numpy as np
+from PIL import Image
+from torch.utils.data import Dataset
+
+from examples.common.messages import InputError, say
+from examples.common.samples import Picture, View, fit
+
+FRAME_GROUP = 8  # The VAE gives back the frames it was given only if there are 8k + 1 of them.
+
+
+def decode(path: Path) -> Iterator[tuple[float, av.VideoFrame]]:
+    """Each frame with its time in seconds."""
+    try:
+        # Opened here, so that FFmpeg cannot read a name like "take:1.mp4" as a protocol.
+        with path.open("rb") as file, av.open(file, "r") as container:
+            if not container.streams.video:
+                raise InputError(f"{path} has no video in it.")
+            stream = container.streams.video[0]
+            for number, frame in enumerate(container.decode(stream)):
+                yield (float(number / (stream.guessed_rate or 1)) if frame.time is None else frame.time), frame
+    except (av.FFmpegError, OSError) as error:
+        raise InputError(f"{path} is not a readable video: {error.strerror}.") from error
+
+
+def choose_frames(path: Path, args: Namespace) -> list[int]:
+    """The numbers of the frames that play the clip at --fps. Decodes as far as training will."""
+    start, end = args.skip_frames_start, args.skip_frames_end
+    times: list[float] = []
+    for time, _ in decode(path):
+        times.append(time)
+        if len(times) > start + end and (times[-1 - end] - times[start]) * args.fps >= args.max_num_frames - 1:
+            break
+    usable = np.array(times[start : max(len(times) - end, 0)])
+    # Containers round their timestamps, so a clip may seem to end a little before its last frame is due.
+    available = min(int((usable[-1] - usable[0]) * args.fps + 0.25) + 1, args.max_num_frames) if len(usable) else 0
+    if available < (least := min(FRAME_GROUP + 1, args.max_num_frames)):
+        raise InputError(
+            f"{path} is too short: it gives {available} frames at --fps {args.fps}, and {least} are needed."
+        )
+    count = available - (available - 1) % FRAME_GROUP
+    if count < args.max_num_frames:
+        say(f"{path} gives only {count} frames at --fps {args.fps}.")
+    return [start + int(np.abs(usable - usable[0] - number / args.fps).argmin()) for number in range(count)]
+
+
+class ClipReader(Dataset[Picture]):
+    """Making one checks every file."""
+
+    def __init__(self, paths: Iterable[Path], args: Namespace) -> None:
+        self.args = args
+        self.frames = {path: choose_frames(path, args) for path in paths}
+
+    def __getitem__(self, view: View) -> Picture:
+        args = self.args
+        uses = Counter(self.frames[view.sample.path])  # A file slower than --fps repeats frames.
+        pixels = []
+        for number, (_, frame) in zip(range(max(uses) + 1), decode(view.sample.path), strict=False):
+            if uses[number]:
+                image = frame.to_image().rotate(frame.rotation, expand=True)
+                if args.video_reshape_mode == "none":
+                    image = image.resize((args.width, args.height), Image.Resampling.LANCZOS)
+                pixels += [fit(image, args.height, args.width, view).pixels] * uses[number]
+        return Picture(view, np.stack(pixels))
+
+
+def write_video(path: Path, frames: Sequence[Image.Image], fps: int) -> None:
+    with path.open("wb") as file, av.open(file, "w", format="mp4") as container:
+        stream = container.add_stream("libx264", fps)
+        stream.width, stream.height = frames[0].size
+        for frame in frames:
+            container.mux(stream.encode(av.VideoFrame.from_image(frame)))
+        container.mux(stream.encode())

@@ -1,0 +1,1 @@
+"""What both training scripts share: flags, batches, the loop and checkpoints."""

@@ -1,0 +1,94 @@
+"""From views to batches on the device, with a cache on disk for whatever frozen encoders give."""
+
+import io
+import tempfile
+import weakref
+from collections.abc import Hashable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+from tqdm import tqdm
+
+from examples.common.family import Batch, Family, Text
+from examples.common.samples import Order, Picture, View
+
+Encoded = tuple[View, Tensor, Tensor]  # With its moments and geometry, each a batch of one.
+
+
+class DiskCache:
+    """Tensors in a nameless file: they take no memory, and not even a killed run leaves them behind."""
+
+    def __init__(self, folder: Path, device: torch.device) -> None:
+        self.file, self.device = tempfile.TemporaryFile(dir=folder), device  # noqa: SIM115
+        weakref.finalize(self, self.file.close)
+        self.extents: dict[Hashable, tuple[int, int]] = {}
+
+    def __setitem__(self, key: Hashable, value: Any) -> None:
+        data = io.BytesIO()
+        torch.save(value, data)
+        self.extents[key] = self.file.seek(0, io.SEEK_END), self.file.write(data.getbuffer())
+
+    def __getitem__(self, key: Hashable) -> Any:
+        start, size = self.extents[key]
+        self.file.seek(start)
+        return torch.load(io.BytesIO(self.file.read(size)), map_location=self.device)
+
+
+def feed(family: Family, reader: Dataset[Picture], order: Order, steps_done: int) -> Iterator[list[Batch]]:
+    """Fill the cache, and return the batches of each remaining step. `reader[view]` decodes a file."""
+    args = family.args
+    cache = DiskCache(args.output_dir, family.device)
+    if not args.train_text_encoder:
+        cache_text(family, cache, {sample.caption for group in order.groups for sample in group})
+    if args.cache_latents:
+        cache_latents(family, cache, reader, list({view for views in order.after(steps_done) for view in views}))
+        steps: Iterable[list[Encoded]] = ([(view, *cache[view]) for view in views] for views in order.after(steps_done))
+    else:
+        steps = encode(family, reader, order.after(steps_done))
+    size, texts = args.train_batch_size * len(order.groups), None if args.train_text_encoder else cache
+    return ([collate(step[start : start + size], texts) for start in range(0, len(step), size)] for step in steps)
+
+
+@torch.no_grad()
+def cache_text(family: Family, cache: DiskCache, captions: set[str]) -> None:
+    for caption in tqdm(captions, "Encoding captions", leave=False):
+        cache[caption] = family.embed([caption])
+    for name, model in family.models().items():
+        if name.startswith("text_encoder"):
+            family.park(model)
+
+
+def cache_latents(family: Family, cache: DiskCache, reader: Dataset[Picture], views: list[View]) -> None:
+    encoded = encode(family, reader, ([view] for view in views))
+    for ((view, *tensors),) in tqdm(encoded, "Caching latents", len(views), leave=False):
+        cache[view] = tensors
+    family.park(family.pipe.vae)
+
+
+def encode(family: Family, reader: Dataset[Picture], steps: Iterable[list[View]]) -> Iterator[list[Encoded]]:
+    vae = family.pipe.vae
+
+    @torch.no_grad()
+    def encode_one(picture: Picture) -> Encoded:
+        pixels = torch.from_numpy(picture.pixels).to(family.device).movedim(-1, 0)[None].contiguous()
+        moments = vae.encode((pixels / 127.5 - 1).to(vae.dtype)).latent_dist.parameters
+        return picture.view, moments, torch.tensor([picture.geometry], device=family.device)
+
+    workers = family.args.dataloader_num_workers
+    for pictures in DataLoader(reader, batch_sampler=steps, collate_fn=list, num_workers=workers):
+        yield [encode_one(picture) for picture in pictures]
+
+
+def collate(encoded: list[Encoded], cache: DiskCache | None) -> Batch:
+    views, moments, geometry = zip(*encoded, strict=True)
+    samples = [view.sample for view in views]
+    # Clips may differ in length. The video VAE is causal, so the start of the latents encodes the start of the clip.
+    shortest = min(one.shape[2] for one in moments)
+    text: Text | None = None
+    if cache:
+        texts = [cache[sample.caption] for sample in samples]
+        text = {name: torch.cat([one[name] for one in texts]) for name in texts[0]}
+    return Batch(samples, torch.cat([one[:, :, :shortest] for one in moments]), torch.cat(geometry), text)
