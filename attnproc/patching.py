@@ -77,7 +77,7 @@ def _patch_model(model: nn.Module, backend: str) -> Component:
         cls = stock_class(module)
         if (processor := processor_of(module)) is not None:
             set_layer_backend(module, backend)
-            reason = obstacle(processor.__class__) or _other_backend(processor)
+            reason = obstacle(processor.__class__) or _dispatched_elsewhere(processor)
             if not reason and is_fused(processor.__class__):
                 found.fused += 1
             else:
@@ -97,17 +97,16 @@ def _modules(model: nn.Module) -> list[nn.Module]:
     return [module for module in model.modules() if id(module) not in processors]
 
 
-def _other_backend(processor: Any) -> str | None:
+def _dispatched_elsewhere(processor: Any) -> str | None:
     if not hasattr(processor, "_attention_backend"):
         return None
-    from attnproc.processors.calls import chosen_backend
+    from attnproc.processors.calls import stock_reason
 
-    name = chosen_backend(processor._attention_backend)
-    return name and f"diffusers' attention backend {getattr(name, 'value', name)!r} was chosen"
+    return stock_reason(processor._attention_backend, getattr(processor, "_parallel_config", None))
 
 
 def _transformers_models(module: nn.Module) -> Iterator[nn.Module]:
-    """The outermost models of transformers. Those that diffusers defines, such as the safety checker, are mere shells."""
+    """The outermost models of transformers. Those that diffusers defines, like the safety checker, are shells."""
     transformers = sys.modules.get("transformers.modeling_utils")  # Slow to import, and needless if nobody else has.
     if transformers and isinstance(module, transformers.PreTrainedModel) and not is_stock(type(module)):
         yield module

@@ -22,6 +22,8 @@ TEXT_WIDTH = 32
 TEXT_TOKENS = 7
 CHANNELS = 4
 FRAMES = 2
+# By default a short schedule starts from an almost clean picture, where the denoiser's output hardly matters.
+FROM_PURE_NOISE = {"timestep_spacing": "trailing", "clip_sample": False}
 
 
 @contextmanager
@@ -91,7 +93,7 @@ def pipeline(name, *, head_dim=16, size=4, device="cpu", dtype=torch.float32):
     model = _denoiser(name, head_dim, size)
     arguments = {"prompt": "a red fox", "num_inference_steps": 2, "output_type": "pt"}
     if name in ("sd", "sdxl"):
-        scheduler = diffusers.DDIMScheduler(steps_offset=1, clip_sample=False)
+        scheduler = diffusers.DDIMScheduler(steps_offset=1, **FROM_PURE_NOISE)
         parts = {"unet": model, "vae": _vae(head_dim), "scheduler": scheduler} | _clip()
         arguments |= {"height": 2 * size, "width": 2 * size, "guidance_scale": 2.0}
         if name == "sd":
@@ -110,7 +112,7 @@ def pipeline(name, *, head_dim=16, size=4, device="cpu", dtype=torch.float32):
             pipe = diffusers.StableDiffusion3Pipeline(**parts)
             arguments["guidance_scale"] = 2.0
     else:
-        scheduler = diffusers.CogVideoXDDIMScheduler(prediction_type="v_prediction", clip_sample=False)
+        scheduler = diffusers.CogVideoXDDIMScheduler(prediction_type="v_prediction", **FROM_PURE_NOISE)
         pipe = diffusers.CogVideoXPipeline(transformer=model, vae=_video_vae(), scheduler=scheduler, **_t5())
         arguments |= {"height": 16 * size, "width": 16 * size, "num_frames": 5}
         arguments |= {"max_sequence_length": TEXT_TOKENS, "guidance_scale": 2.0}

@@ -11,22 +11,25 @@ from torch import Tensor
 from torch.overrides import _get_current_function_mode_stack
 
 from attnproc.functional import attention
+from attnproc.integrations import context_parallel
 
 
 def needs_twin(processor: Any) -> bool:
     """Whether a fused processor must hand this call to the twin, whatever its arguments are."""
     if hasattr(processor, "_attention_backend") and (
-        processor._parallel_config is not None or chosen_backend(processor._attention_backend) is not None
+        processor._parallel_config is not None or stock_reason(processor._attention_backend, None)
     ):
         return True
     return _intercepted()
 
 
-def chosen_backend(backend: str | None) -> str | None:
-    """The diffusers backend that the user or the model has put in the place of SDPA, if any."""
+def stock_reason(backend: str | None, parallel_config: object) -> str | None:
+    """Why a call of diffusers' dispatcher with these two arguments is left to it; None if it is ours."""
     if backend is None:
         backend, _ = attention_dispatch._AttentionBackendRegistry.get_active_backend()
-    return None if backend == AttentionBackendName.NATIVE else backend
+    if backend != AttentionBackendName.NATIVE:
+        return f"diffusers' attention backend {getattr(backend, 'value', backend)!r} was chosen"
+    return None if parallel_config is None else context_parallel.obstacle()
 
 
 def dispatch_obstacle() -> str | None:
@@ -80,15 +83,13 @@ def dispatch_on(our_backend: str) -> Callable[..., Tensor]:
         backend: Any = None,
         parallel_config: Any = None,
     ) -> Tensor:
-        if attention_kwargs or chosen_backend(backend) is not None or _intercepted():
+        if attention_kwargs or stock_reason(backend, parallel_config) or _intercepted():
             arguments = (query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, attention_kwargs)
             return dispatch_attention_fn(*arguments, backend=backend, parallel_config=parallel_config)
         if attn_mask is not None and attn_mask.shape == (query.shape[0], key.shape[1]):
             attn_mask = attn_mask[:, None, None]  # Here, unlike in SDPA, [batch, keys] is a key mask.
         if parallel_config is None:
             return _attend(query, key, value, attn_mask, dropout_p, is_causal, scale, our_backend)
-        from attnproc.integrations import context_parallel
-
         return context_parallel.attention(
             query,
             key,

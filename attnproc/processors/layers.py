@@ -13,7 +13,7 @@ BACKEND = "_attnproc_backend"
 
 
 def processor_of(module: nn.Module) -> Any:
-    """The module's own processor, or None. Wrappers such as torch.compile's would answer `getattr` for their content."""
+    """The module's own processor, or None. Wrappers like torch.compile's would answer `getattr` for their content."""
     if any(map(is_stock, type(module).__mro__)):
         return vars(module).get("processor", module._modules.get("processor"))
     return None

@@ -1,7 +1,7 @@
 """Twins: subclasses of diffusers' classes that run the stock code on our attention.
 
 A twin's methods are the stock code objects over a private copy of their file's globals, in which `F`, `nn`, `torch` and
-`dispatch_attention_fn` lead to us. Nothing else in the process sees the difference, and a call pays for no interception.
+`dispatch_attention_fn` lead to us. Nothing else in the process is affected, and calls pay for no interception.
 """
 
 import sys

@@ -1,6 +1,6 @@
 """What people use beside attention gives the stock result and leaves the model patched, before or after `patch`.
 
-A feature changes a pipeline step by step, and after each step yields the pipeline to call and the call's extra arguments.
+A feature changes a pipeline step by step, and after each step yields the pipeline to call and extra arguments.
 """
 
 import copy
@@ -19,6 +19,7 @@ from tests.pipelines import FAMILIES, TEXT_WIDTH, cast, denoiser, generate, no_s
 
 pytestmark = pytest.mark.usefixtures("without_gradients")
 ORDERS = ("before", "after")
+ONLY_SCORES = {"skip_attention": False, "skip_ff": False, "skip_attention_scores": True}
 
 
 def models_of(pipe):
@@ -57,6 +58,8 @@ def ip_adapter(pipe, device):
     no_encoder = {"image_encoder_folder" if is_unet else "image_encoder_pretrained_model_name_or_path": None}
     pipe.load_ip_adapter(weights, subfolder="", weight_name="", **no_encoder)
     image = {"ip_adapter_image_embeds": [torch.randn(2 if is_unet else 1, 1, 8).to(device)]}
+    if not is_unet:
+        image["negative_ip_adapter_image_embeds"] = image["ip_adapter_image_embeds"]
     yield pipe, image
     pipe.set_ip_adapter_scale(0.3)
     yield pipe, image
@@ -85,7 +88,11 @@ def model_offload(pipe, device):
 
 
 def sequential_offload(pipe, device):
-    pipe.enable_sequential_cpu_offload(device=device)
+    if device.type == "cpu":  # The pipeline's method needs an accelerator. This is what it does.
+        for model in models_of(pipe):
+            accelerate.cpu_offload(model, device)
+    else:
+        pipe.enable_sequential_cpu_offload(device=device)
     yield pipe, {}
 
 
@@ -123,12 +130,14 @@ def first_block_cache(pipe, device):
 
 def skip(pipe, **what):
     blocks = "up_blocks.1.attentions.0.transformer_blocks" if hasattr(pipe, "unet") else "transformer_blocks"
-    apply_layer_skip(denoiser_of(pipe), LayerSkipConfig([0], blocks, skip_ff=False, **what))
-    return pipe, {}
+    if isinstance(pipe, diffusers.FluxPipeline):
+        pipe.transformer.transformer_blocks[0].attn.is_cross_attention = False  # Stock LayerSkip fails without this.
+    apply_layer_skip(denoiser_of(pipe), LayerSkipConfig([0], blocks, **what))
 
 
 def layer_skip(pipe, device):
-    yield skip(pipe, skip_attention=True)
+    skip(pipe, skip_attention=True, skip_ff=not hasattr(pipe, "unet"))  # CogVideoX can skip only whole blocks.
+    yield pipe, {}
 
 
 def from_pipe(pipe, device):
@@ -140,7 +149,6 @@ def deepcopy(pipe, device):
     yield copy.deepcopy(pipe), {}
 
 
-NORMED = ("sd35", "flux", "cogvideox-5b")
 FEATURES = {
     lora: FAMILIES,
     ip_adapter: ("sd", "flux"),
@@ -153,7 +161,7 @@ FEATURES = {
     layerwise_casting: FAMILIES,
     quantised_linear: ("sd", "flux"),
     first_block_cache: ("flux", "cogvideox-5b"),
-    layer_skip: ("sd", "flux"),
+    layer_skip: ("sd", "cogvideox-5b"),
     from_pipe: ("sd", "flux"),
     deepcopy: FAMILIES,
 }
@@ -208,12 +216,12 @@ def test_layer_skip_can_skip_the_scores(name, order, backend, device):
     (stock, _), (ours, _) = pipeline(name, device=device), pipeline(name, device=device)
     inputs = denoiser(name, device=device)[1]
     plain = predict(denoiser_of(stock), inputs)
-    skip(stock, skip_attention=False, skip_attention_scores=True)
+    skip(stock, **ONLY_SCORES)
     expected = predict(denoiser_of(stock), inputs)
     assert_differs(expected, plain)
 
     steps = [
-        lambda: skip(ours, skip_attention=False, skip_attention_scores=True),
+        lambda: skip(ours, **ONLY_SCORES),
         lambda: attnproc.patch(ours, backend),
     ]
     for step in steps if order == "before" else reversed(steps):
@@ -246,7 +254,7 @@ def test_controlnet(order, backend, device):
 
 
 @pytest.mark.parametrize("order", ORDERS)
-@pytest.mark.parametrize("name", ["sd", *NORMED])
+@pytest.mark.parametrize("name", FAMILIES)
 def test_a_model_spread_by_device_map(name, order, backend, device, tmp_path):
     model, inputs = denoiser(name, device=device)
     expected = predict(model, inputs)
