@@ -17,17 +17,23 @@ def prologue(*streams: Stream, backend: str = "auto") -> Tensor:
     first = streams[0]
     if len(streams) > 1 and any(_traits(stream) != _traits(first) for stream in streams[1:]):
         return torch.cat([prologue(stream, backend=backend) for stream in streams], 1)
-    # An operator would drop a tangent without a word, and plain PyTorch carries it.
-    if first.norm.kind == "none" or forward_ad._current_level >= 0 or (COMPILE_SPEC and torch.compiler.is_compiling()):
+    if _is_for_plain_torch(first):
         return spec.join(streams)
 
-    tensors = [tensor for stream in streams for tensor in stream.tensors()]
-    present = [tensor for tensor in tensors if tensor is not None]
-    if not is_plain(*present):
-        return ops.prologue(tensors, *ops.settings(first), backend)
-    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in present):
-        return ops.EagerPrologue.apply((*ops.settings(first), backend), *tensors)
+    tensors, description = ops.flatten(streams)
+    if not is_plain(*tensors):
+        return ops.prologue(tensors, backend, *description)
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+        return ops.EagerPrologue.apply(backend, description, *tensors)
     return dispatch.forward(streams, backend)
+
+
+def _is_for_plain_torch(stream: Stream) -> bool:
+    return (
+        stream.norm.kind == "none"
+        or forward_ad._current_level >= 0  # An operator would drop a tangent without a word.
+        or (COMPILE_SPEC and torch.compiler.is_compiling())
+    )
 
 
 def _traits(stream: Stream) -> tuple:

@@ -58,7 +58,10 @@ def _launchers(form: Form, device: torch.device, backend: str) -> tuple[Any, str
 def _in_bounds(form: Form, stream: Stream) -> bool:
     """Whether the kernel would read only what exists. For anything else the specification broadcasts or raises."""
     x, norm, rope = stream
-    shapes = [(norm.weight, (form.norm_width,)), (norm.bias, (form.norm_width,))]
+    shapes: list[tuple[Tensor | None, tuple[int, ...]]] = [
+        (norm.weight, (form.norm_width,)),
+        (norm.bias, (form.norm_width,)),
+    ]
     if rope is not None:
         rows = rope.cos.shape[0]
         if not 0 < rows <= x.shape[1]:

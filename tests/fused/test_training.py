@@ -44,6 +44,15 @@ def test_checkpointing_changes_nothing(device, name, reentrant):
     assert_same(gradients(ours, inputs), expected, tolerance=1e-5)
 
 
+@pytest.mark.parametrize("name", ["sd35", "wan"])
+def test_compiled_blocks_keep_every_gradient(device, name):
+    stock, inputs = denoiser(name, device=device)
+    ours = patched(stock)
+    torch.compiler.reset()
+    (ours.blocks if name == "wan" else ours.transformer_blocks)[0].compile(fullgraph=True, backend="aot_eager")
+    assert_same(gradients(ours, inputs), gradients(stock, inputs))
+
+
 def assert_error_like_stock(ours, stock, exact):
     """Over all gradients together, each scaled by its own size: a single small tensor's error is too noisy to bound."""
     floor = 0.05 * torch.stack([x.norm() for x in exact.values()]).median()

@@ -139,17 +139,18 @@ def test_forward_derivative(device):
 @pytest.mark.parametrize("options", [{"kind": "layer"}, {"affine": False, "rotated": 0}], ids=["full", "bare"])
 def test_operators_pass_opcheck(device, options):
     streams = [stream(device, shape=(2, n, 2, 16), **options) for n in (3, 5)]
-    shared = (*ops.settings(streams[0]), "triton")
-    torch.library.opcheck(ops.prologue, ([t for s in streams for t in s.tensors()], *shared))
-    detached = [t if t is None else t.detach() for t in streams[0].tensors()]
-    torch.library.opcheck(ops.prologue_backward, (incoming(streams[:1]), "kind" in options, detached, *shared))
+    tensors, description = ops.flatten(streams)
+    torch.library.opcheck(ops.prologue, (tensors, "triton", *description))
+    tensors, description = ops.flatten(streams[:1])
+    arguments = incoming(streams[:1]), "kind" in options, [t.detach() for t in tensors], "triton", *description
+    torch.library.opcheck(ops.prologue_backward, arguments)
 
 
 @pytest.mark.parametrize("compile_spec", [False, True])
-def test_compiles_without_a_break(device, monkeypatch, launches, compile_spec):
+def test_compiles_without_a_break_and_keeps_every_gradient(device, monkeypatch, launches, compile_spec):
     monkeypatch.setattr("attnproc.prologue.COMPILE_SPEC", compile_spec)
     torch.compiler.reset()
-    streams = [stream(device, shape=(2, n, 2, 16), kind="layer") for n in (3, 5)]
+    streams = [stream(device, rotated=0, affine=False), stream(device)]
     out = torch.compile(prologue, fullgraph=True, backend="aot_eager")(*streams, backend="triton")
     d_out = incoming(streams)
     results = out, *torch.autograd.grad(out, trainable(streams), d_out)
