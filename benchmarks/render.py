@@ -174,7 +174,8 @@ def chart(results: Results) -> str:
         "<title>Speedup of an eager denoising step over stock diffusers</title>",
         '<rect width="100%" height="100%" rx="6" fill="#fff"/>',
         '<text x="16" y="28" font-size="16" font-weight="600">Speedup of an eager denoising step</text>',
-        f'<text x="16" y="48" font-size="12" fill="#59636e">{escape(results.hardware)}, bf16, random weights</text>',
+        f'<text x="16" y="48" font-size="12" fill="#59636e">{escape(results.hardware)}, bf16,'
+        " random weights, large models cut to a few layers</text>",
     ]
     for index, (name, speedup) in enumerate(speedups.items()):
         y, end = top + pitch * index, left + scale * speedup

@@ -3,6 +3,7 @@
 import argparse
 import inspect
 import time
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -90,7 +91,10 @@ def _load(model: str, dtype_name: str | None, device: torch.device) -> Any:
             dtype = DTYPES[dtype_name]
         else:
             dtype = half_dtype(device, torch.bfloat16 if "transformer" in components else torch.float16)
-        pipe = diffusers.DiffusionPipeline.from_pretrained(model, torch_dtype=dtype)
+        with warnings.catch_warnings():
+            # Older releases of diffusers would ignore its successor, `dtype`.
+            warnings.filterwarnings("ignore", "`torch_dtype` is deprecated")
+            pipe = diffusers.DiffusionPipeline.from_pretrained(model, torch_dtype=dtype)
     except (OSError, ValueError) as error:
         raise UsageError(f"cannot load the pipeline {model!r}: {error}") from error
     # DDPM needs a thousand steps. DDIM samples the same weights in a few dozen.

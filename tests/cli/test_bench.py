@@ -2,6 +2,7 @@ import json
 import time
 from dataclasses import replace
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -162,6 +163,17 @@ def test_sides_alternate_and_the_heating_rounds_do_not_count(monkeypatch, host):
     result = watch.compare(partial(side, "theirs", 0.003), partial(side, "ours", 0.002), host=host)
     assert turns == ["theirs", "ours"] * 8
     assert result["speedup"] == pytest.approx(1.5) and result["ours"]["seconds"] == pytest.approx(0.002)
+
+
+def test_what_is_asked_of_cuda():
+    watch, call = Stopwatch(torch.device("cuda"), 1), mock.Mock()
+    names = ("CUDAGraph", "graph", "reset_peak_memory_stats", "memory_allocated", "max_memory_allocated")
+    with mock.patch.multiple(torch.cuda, autospec=True, **dict.fromkeys(names, mock.DEFAULT)) as cuda:
+        cuda["memory_allocated"].return_value, cuda["max_memory_allocated"].return_value = 100, 130
+        assert watch.peak_memory(call) == 30
+        assert watch.graphed(call) is cuda["CUDAGraph"].return_value.replay
+    cuda["graph"].assert_called_once_with(cuda["CUDAGraph"].return_value)
+    assert call.call_count == 2
 
 
 def test_selection():

@@ -1,6 +1,7 @@
 """Measurements of a whole step of a denoiser, patched beside stock."""
 
 import copy
+import gc
 import itertools
 import math
 import multiprocessing
@@ -74,6 +75,7 @@ def measure_cold(denoiser: Denoiser, dtype: torch.dtype, against: str, watch: St
 
 def release_model() -> None:
     _built.clear()
+    gc.collect()
     torch.cuda.empty_cache()
 
 
@@ -122,6 +124,7 @@ def _compare(step: Callable[[Any], Tensor], stock: Any, patched: Any, watch: Sto
     difference = relative_error(ours(), theirs())
     if not math.isfinite(difference):
         raise ArithmeticError("the stock or the patched model's output is not finite")
+    gc.collect()  # garbage that was freed in the middle of a step would lower its peak
     memory = watch.peak_memory(theirs), watch.peak_memory(ours)
     result = watch.compare(theirs, ours)
     result["theirs"]["memory"], result["ours"]["memory"] = memory
