@@ -54,6 +54,10 @@ def denoiser(name, *, head_dim=16, batch=2, size=4, device="cpu", dtype=torch.fl
     return pipelines.cast(pipelines.sharpen(model), device, dtype), inputs
 
 
+def real_head_dim(name):
+    return 128 if name in ("flux", *NEWER) else 64
+
+
 def patched(model, backend="auto"):
     model = copy.deepcopy(model)
     attnproc.patch(model, backend=backend)

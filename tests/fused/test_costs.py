@@ -6,7 +6,7 @@ from torch.profiler import ProfilerActivity, profile, record_function
 
 from attnproc.functional import attention
 from attnproc.processors.fused import layers, unet
-from tests.fused.models import FAMILIES, denoiser, patched, with_lora
+from tests.fused.models import FAMILIES, denoiser, patched, real_head_dim, with_lora
 from tests.pipelines import FAMILIES as MAIN_FAMILIES
 from tests.pipelines import predict
 
@@ -66,7 +66,7 @@ def peak_bytes(step):
 @pytest.mark.parametrize("batch", [1, 2])
 @pytest.mark.parametrize("name", FAMILIES)
 def test_peak_memory_is_no_more_than_stock(device, name, batch, training):
-    head_dim = 64 if name in ("sd", "sd35", "cogvideox-5b") else 128
+    head_dim = real_head_dim(name)
     stock, inputs = denoiser(name, head_dim=head_dim, batch=batch, size=32, device=device, dtype=torch.bfloat16)
     if training:
         with_lora(stock).enable_gradient_checkpointing()

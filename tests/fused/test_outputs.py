@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from attnproc.prologue import spec
-from tests.fused.models import FAMILIES, NAMES, assert_same, denoiser, patched, twin_calls
+from tests.fused.models import FAMILIES, NAMES, assert_same, denoiser, patched, real_head_dim, twin_calls
 from tests.pipelines import TEXT_TOKENS, TEXT_WIDTH, no_sdpa, predict, sharpen
 
 pytestmark = pytest.mark.filterwarnings("error::attnproc.dispatch.FallbackWarning")
@@ -148,7 +148,7 @@ def test_cogvideox_without_norms_still_rotates(device):
 @pytest.mark.parametrize("batch", [1, 2])
 @pytest.mark.parametrize("name", NAMES)
 def test_half_precision_error_is_no_worse_than_stock(device, name, batch, dtype):
-    head_dim = 128 if name in ("flux", "wan", "qwen-image", "flux2") else 64
+    head_dim = real_head_dim(name)
     stock, inputs = denoiser(name, head_dim=head_dim, batch=batch, size=14, device=device, dtype=dtype)
     # A denoiser's own rounding would drown a layer's, so each layer is compared on the inputs that it had.
     calls = []

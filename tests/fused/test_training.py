@@ -6,17 +6,11 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from tests.fused.models import FAMILIES, NEWER, assert_same, denoiser, gradients, patched, with_lora
+from tests.fused.models import FAMILIES, assert_same, denoiser, gradients, patched, real_head_dim, with_lora
 from tests.pipelines import FAMILIES as MAIN_FAMILIES
 from tests.pipelines import no_sdpa, predict
 
 pytestmark = pytest.mark.filterwarnings("error::attnproc.dispatch.FallbackWarning")
-
-
-@pytest.fixture(autouse=True)
-def exact_convolutions():
-    with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
-        yield
 
 
 @pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
@@ -62,10 +56,6 @@ def assert_error_like_stock(ours, stock, exact):
 
     assert {key: x.dtype for key, x in ours.items()} == {key: x.dtype for key, x in stock.items()}
     assert error(ours) <= 1.5 * error(stock)
-
-
-def real_head_dim(name):
-    return 128 if name in ("flux", *NEWER) else 64
 
 
 @pytest.mark.parametrize("name", MAIN_FAMILIES)

@@ -67,7 +67,7 @@ def forward(x_ptr, weight_ptr, bias_ptr, cos_ptr, sin_ptr, out_ptr, layout, C: t
 @triton.jit
 def backward(x_ptr, weight_ptr, bias_ptr, cos_ptr, sin_ptr, dx_ptr, d_out_ptr, sums_ptr, layout, C: tl.constexpr):
     """`sums` is [programs, 1 or 2, norm width]: each program's share of the weight's gradient, then of the bias's."""
-    d_weight = tl.full([C.tile_tokens, C.tile_heads, C.tile_dim], 0.0, tl.float32)
+    d_weight = tl.zeros([C.tile_tokens, C.tile_heads, C.tile_dim], tl.float32)
     d_bias = tl.zeros_like(d_weight)
     for step in range(C.tiles):
         tile = _locate(step, layout, C)
