@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,22 +11,14 @@ from triton import cdiv, next_power_of_2
 from attnproc_kernels.launch import Pointer, Strides, Variant
 from attnproc_kernels.prologue import Form, Stream, kernels
 
-# Beyond 64 heads of 128, one token no longer fits in a program's registers.
-_LARGEST_TILE = 8192
+TASKS = ("forward", "backward", "affine backward")
 _DTYPES = {torch.float16, torch.bfloat16, torch.float32, None}
-
-
-class Tiling(NamedTuple):
-    elements: int  # In a tile, unless one token has more.
-    per_thread: int
-    tokens: int = 1  # The fewest for a program. More leave fewer partial sums to write and to add up.
-
-
-TILINGS = {
-    "forward": Tiling(4096, 32),
-    "backward": Tiling(4096, 32),
-    "affine backward": Tiling(4096, 16, tokens=8),
-}
+# In elements. Beyond 64 heads of 128, one token no longer fits in a program's registers.
+_SMALLEST_TILE, _LARGEST_TILE = 2048, 8192
+# Up to four 16-byte loads in flight for each thread. Two leave the memory idle, and eight gain nothing.
+_ELEMENTS_PER_WARP = 32 * 32
+# When the norm trains, a program sums over this many tokens or more, so that few partial sums are left to add up.
+_TOKENS_PER_SUM = 8
 
 
 def supports(form: Form) -> bool:
@@ -56,18 +47,18 @@ def backward(form: Form, d_out: Tensor, stream: Stream, affine_grad: bool) -> tu
 
 
 def variant(form: Form, task: str) -> Variant:
-    tiling, vector = TILINGS[task], _vector(form)
+    vector, affine_grad = _vector(form), task == "affine backward"
     heads, dim = next_power_of_2(form.heads), next_power_of_2(form.dim)
-    tokens = max(1, tiling.elements // (heads * dim))
-    tiles = cdiv(tiling.tokens, tokens)
+    tokens = max(1, _SMALLEST_TILE // (heads * dim))
+    tiles = cdiv(_TOKENS_PER_SUM, tokens) if affine_grad else 1
     config = kernels.Config(
         form.heads, form.dim, form.kind == "layer", form.across_heads, form.pairwise, tokens, heads, dim, tiles
     )
     kernel, dtypes = kernels.forward, [*form.dtypes, form.dtypes[0]]
     if task != "forward":
-        kernel, dtypes = kernels.backward, [*dtypes, form.dtypes[0], torch.float32 if "affine" in task else None]
+        kernel, dtypes = kernels.backward, [*dtypes, form.dtypes[0], torch.float32 if affine_grad else None]
     pointers = tuple(None if dtype is None else Pointer(dtype, vector) for dtype in dtypes)
-    warps = tokens * heads * dim // (32 * tiling.per_thread)
+    warps = tokens * heads * dim // _ELEMENTS_PER_WARP
     return Variant(kernel, pointers, kernels.Layout, config, vector, warps)
 
 
@@ -81,7 +72,7 @@ def representative_variants() -> Iterator[Variant]:
         Form(40, 128, "rms", True, True, (half, half, None, half, half)),  # Wan
         Form(3, 40, "layer", True, False, (full, full, full, full, full)),
     ]
-    return (variant(form, task) for form in forms for task in TILINGS)
+    return (variant(form, task) for form in forms for task in TASKS)
 
 
 def _extent(stream: Stream) -> tuple[torch.device, int, int, int, float]:
