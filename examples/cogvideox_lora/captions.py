@@ -49,26 +49,24 @@ def read_lists(prompts: Path, videos: Path) -> Iterator[tuple[int, str, str]]:
 def read_table(path: Path, caption_column: str | None, video_column: str | None) -> Iterator[tuple[int, str, str]]:
     lines = io.StringIO(read_text(path))
     wanted = [video_column] if video_column else VIDEO_COLUMNS, [caption_column] if caption_column else CAPTION_COLUMNS
-    header_line, delimiter, header, (video, caption) = find_header(path, lines, wanted)
+    header_line, delimiter, width, (video, caption) = find_header(path, lines, wanted)
     rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
     try:
         for row in rows:
             line = header_line + rows.line_num
-            if any(cell.strip() for cell in row[len(header) :]):
+            if any(cell.strip() for cell in row[width:]):
                 raise InputError(f"{path}, line {line}: too many cells. Put a caption with {delimiter!r} in quotes.")
             if any(cell.strip() for cell in row):
-                row += [""] * len(header)
+                row += [""] * width
                 yield line, row[video], row[caption]
     except csv.Error as error:
         raise InputError(f"{path}, line {header_line + rows.line_num}: misplaced quotes ({error}).") from error
 
 
-def find_header(
-    path: Path, lines: Iterator[str], wanted: Sequence[Sequence[str]]
-) -> tuple[int, str, list[str], list[int]]:
+def find_header(path: Path, lines: Iterator[str], wanted: Sequence[Sequence[str]]) -> tuple[int, str, int, list[int]]:
     """Read up to the first line that has the wanted columns, for a title may stand above it.
 
-    Returns its number, its delimiter, its cells and the places of those columns.
+    Returns its number, its delimiter, how many columns it names, and the places of the wanted ones.
     """
     for number, line in enumerate(lines, 1):
         for delimiter in ",;\t":
@@ -76,6 +74,7 @@ def find_header(
             header = [cell.strip().lower() for cell in cells]
             places = [[header.index(name.lower()) for name in names if name.lower() in header] for names in wanted]
             if all(places):
-                return number, delimiter, header, [found[0] for found in places]
+                width = max(place for place, name in enumerate(header, 1) if name)
+                return number, delimiter, width, [found[0] for found in places]
     columns = " and a column ".join(" or ".join(names) for names in wanted)
     raise InputError(f"{path} has no header with a column {columns}. Pass --video_column and --caption_column.")

@@ -94,7 +94,7 @@ class Family(nn.Module, ABC):
 
     def park(self, model: nn.Module) -> None:
         """Move a model whose results are all cached off the device."""
-        self.parked.append(nn.Module.cpu(model))
+        self.parked.append(model.cpu())
 
     @contextmanager
     def generating(self) -> Iterator[None]:
@@ -104,7 +104,7 @@ class Family(nn.Module, ABC):
         yield
         self.train()
         for model in self.parked:
-            nn.Module.cpu(model)
+            model.cpu()
 
 
 def mean_square(error: Tensor) -> Tensor:

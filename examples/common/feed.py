@@ -5,7 +5,7 @@ import tempfile
 import weakref
 from collections.abc import Hashable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,14 +15,20 @@ from tqdm import tqdm
 from examples.common.family import Batch, Family, Text
 from examples.common.samples import Order, Picture, View
 
-Encoded = tuple[View, Tensor, Tensor]  # With its moments and geometry, each a batch of one.
+
+class Encoded(NamedTuple):
+    """A view as a batch of one."""
+
+    view: View
+    moments: Tensor
+    geometry: Tensor
 
 
 class DiskCache:
     """Tensors in a nameless file: they take no memory, and not even a killed run leaves them behind."""
 
-    def __init__(self, folder: Path, device: torch.device) -> None:
-        self.file, self.device = tempfile.TemporaryFile(dir=folder), device  # noqa: SIM115
+    def __init__(self, folder: Path) -> None:
+        self.file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
         weakref.finalize(self, self.file.close)
         self.extents: dict[Hashable, tuple[int, int]] = {}
 
@@ -34,18 +40,20 @@ class DiskCache:
     def __getitem__(self, key: Hashable) -> Any:
         start, size = self.extents[key]
         self.file.seek(start)
-        return torch.load(io.BytesIO(self.file.read(size)), map_location=self.device)
+        return torch.load(io.BytesIO(self.file.read(size)))
 
 
 def feed(family: Family, reader: Dataset[Picture], order: Order, steps_done: int) -> Iterator[list[Batch]]:
     """Fill the cache, and return the batches of each remaining step. `reader[view]` decodes a file."""
     args = family.args
-    cache = DiskCache(args.output_dir, family.device)
+    cache = DiskCache(args.output_dir)
     if not args.train_text_encoder:
         cache_text(family, cache, {sample.caption for group in order.groups for sample in group})
     if args.cache_latents:
         cache_latents(family, cache, reader, list({view for views in order.after(steps_done) for view in views}))
-        steps: Iterable[list[Encoded]] = ([(view, *cache[view]) for view in views] for views in order.after(steps_done))
+        steps: Iterable[list[Encoded]] = (
+            [Encoded(view, *cache[view]) for view in views] for views in order.after(steps_done)
+        )
     else:
         steps = encode(family, reader, order.after(steps_done))
     size, texts = args.train_batch_size * len(order.groups), None if args.train_text_encoder else cache
@@ -75,7 +83,7 @@ def encode(family: Family, reader: Dataset[Picture], steps: Iterable[list[View]]
     def encode_one(picture: Picture) -> Encoded:
         pixels = torch.from_numpy(picture.pixels).to(family.device).movedim(-1, 0)[None].contiguous()
         moments = vae.encode((pixels / 127.5 - 1).to(vae.dtype)).latent_dist.parameters
-        return picture.view, moments, torch.tensor([picture.geometry], device=family.device)
+        return Encoded(picture.view, moments, torch.tensor([picture.geometry], device=family.device))
 
     workers = family.args.dataloader_num_workers
     for pictures in DataLoader(reader, batch_sampler=steps, collate_fn=list, num_workers=workers):

@@ -113,9 +113,9 @@ def flux(clip_width: int = 16, t5_width: int = 32, heads: int = 2, rope: tuple[i
 PIPELINES: dict[str, Callable[..., Any]] = {"sd": sd, "sdxl": sdxl, "sd3": sd3, "flux": flux}
 
 
-def make_images(folder: Path) -> None:
+def make_images(folder: Path, colours: tuple[str, ...] = COLOURS) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    for number, colour in enumerate(COLOURS):
+    for number, colour in enumerate(colours):
         ball(colour, 0.3 + 0.1 * number, height=96, width=128).save(folder / f"{colour}.png")
 
 
