@@ -37,7 +37,7 @@ def _set_on_pipeline(pipeline: Any, processor: Any) -> None:
     if isinstance(processor, EffAttnProcessor):
         _patch_and_warn(pipeline, processor.backend)
         return
-    denoiser = getattr(pipeline, "unet", None) or getattr(pipeline, "transformer", None)
+    denoiser = getattr(pipeline, "unet", getattr(pipeline, "transformer", None))
     if denoiser is None:
         raise TypeError(f"{type(pipeline).__name__} has no unet or transformer: call set_attn_processor on a component")
     denoiser.set_attn_processor(processor)

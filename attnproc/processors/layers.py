@@ -25,11 +25,14 @@ def obstacle(cls: type) -> str | None:
         return f"{cls.__name__} is defined outside diffusers"
     if not calls_sdpa(cls):
         return f"{cls.__name__} computes attention without SDPA"
-    if DISPATCH in names_used(cls):
-        from attnproc.processors.calls import dispatch_obstacle
+    if DISPATCH not in names_used(cls):
+        return None
+    for name in ("_attention_backend", "_parallel_config"):  # A fused processor reads these in the dispatcher's stead.
+        if is_fused(cls) and not hasattr(cls, name):
+            return f"{cls.__name__} has no {name} in this diffusers"
+    from attnproc.processors.calls import dispatch_obstacle
 
-        return dispatch_obstacle()
-    return None
+    return dispatch_obstacle()
 
 
 def is_fused(stock: type) -> bool:
@@ -57,9 +60,8 @@ def on_backend(processor: Any, backend: str | None) -> Any:
     stock = processor.stock if isinstance(processor, _Processor) else processor
     if backend is None or obstacle(type(stock)):
         return stock
-    twin: Any = object.__new__(_processor_class(type(stock), backend))
-    object.__setattr__(twin, "__dict__", vars(stock))
-    object.__setattr__(twin, "stock", stock)
+    twin = object.__new__(_processor_class(type(stock), backend))
+    twin.stand_in_for(stock)
     return twin
 
 
@@ -69,23 +71,29 @@ class _Processor:
     stock: Any
     attnproc_backend: str
 
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        # Diffusers compares this with lists and registries of its own classes, and calls it to make new processors.
-        return type(self.stock)
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self.stand_in_for(self.__class__(*args, **kwargs))
+
+    def stand_in_for(self, stock: object) -> None:
+        object.__setattr__(self, "__dict__", vars(stock))
+        object.__setattr__(self, "stock", stock)
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         return on_backend, (self.stock, self.attnproc_backend)
 
 
 @cache
-def _processor_class(stock: type, backend: str) -> type:
+def _processor_class(stock: type, backend: str) -> type[_Processor]:
     from attnproc.processors.fused import FUSED
 
     twin = twin_class(stock, backend)
     bases = (_Processor, FUSED[stock], twin) if stock in FUSED else (_Processor, twin)
-    # A slot keeps `stock` out of the shared `__dict__`.
-    return type(stock.__name__, bases, {"__module__": twin.__module__, "__slots__": ("stock",)})
+    members = {
+        "__module__": twin.__module__,
+        "__slots__": ("stock",),  # Outside the shared `__dict__`.
+        "__class__": stock,  # Diffusers looks this up in lists and registries of its own classes.
+    }
+    return type(stock.__name__, bases, members)
 
 
 def stock_class(module: nn.Module) -> type:

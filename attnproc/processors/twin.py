@@ -4,6 +4,7 @@ A twin's methods are the stock code objects over a private copy of their file's 
 `dispatch_attention_fn` lead to us. Nothing else in the process is affected, and calls pay for no interception.
 """
 
+import inspect
 import sys
 from collections.abc import Iterator
 from functools import cache, partial
@@ -77,6 +78,8 @@ def _with_globals(function: FunctionType, namespace: dict[str, Any]) -> Function
     # Dynamo keeps its cache on the code object and takes the globals as given, so each copy needs its own.
     copy = FunctionType(function.__code__.replace(), namespace, None, function.__defaults__, function.__closure__)
     copy.__kwdefaults__ = function.__kwdefaults__
+    # Attention modules inspect their processor on every call. A stored signature makes that cheap.
+    vars(copy)["__signature__"] = inspect.signature(function)
     return copy
 
 

@@ -103,7 +103,8 @@ def block_offload(pipe, device):
 
 def leaf_offload(pipe, device):
     for model in models_of(pipe):
-        apply_group_offloading(model, device, offload_type="leaf_level", use_stream=device.type == "cuda")
+        prefetch = device.type == "cuda" and model is denoiser_of(pipe)
+        apply_group_offloading(model, device, offload_type="leaf_level", use_stream=prefetch)
     yield pipe, {}
 
 

@@ -2,6 +2,8 @@
 
 import pytest
 import torch
+from diffusers.models.attention_processor import Attention, IPAdapterAttnProcessor2_0
+from diffusers.models.transformers.transformer_ltx import LTXAttention
 from torch._dynamo.testing import CompileCounter
 
 import attnproc
@@ -100,9 +102,6 @@ def test_twins_are_captured_when_patched_after_compiling(name, device):
 
 @pytest.mark.usefixtures("without_gradients")
 def test_twins_of_every_kind_are_captured(device):
-    from diffusers.models.attention_processor import Attention, IPAdapterAttnProcessor2_0
-    from diffusers.models.transformers.transformer_ltx import LTXAttention
-
     def random(*shape):
         return torch.randn(shape, device=device)
 

@@ -9,6 +9,8 @@ import pytest
 import torch
 from diffusers.models import attention_dispatch
 from diffusers.models.attention_processor import Attention, FusedAttnProcessor2_0
+from diffusers.models.autoencoders.autoencoder_kl_wan import WanAttentionBlock
+from diffusers.models.transformers.transformer_flux import FluxAttnProcessor
 from torch import randn, tensor
 
 import attnproc
@@ -167,8 +169,6 @@ def test_other_models_give_the_stock_output(name, backend, device):
 
 
 def test_a_subclass_of_a_stock_class_reaches_us_through_super():
-    from diffusers.models.autoencoders.autoencoder_kl_wan import WanAttentionBlock
-
     class Doubled(WanAttentionBlock):
         __module__ = WanAttentionBlock.__module__
 
@@ -224,8 +224,17 @@ def with_another_signature(monkeypatch):
     monkeypatch.setattr(calls, DISPATCH, lambda query, key, value, window=None: None)
 
 
+def without_parallel_config(monkeypatch):
+    monkeypatch.delattr(FluxAttnProcessor, "_parallel_config")
+
+
 @pytest.mark.parametrize(
-    ("change", "reason"), [(without_registry, "_AttentionBackendRegistry"), (with_another_signature, "other arguments")]
+    ("change", "reason"),
+    [
+        (without_registry, "_AttentionBackendRegistry"),
+        (with_another_signature, "other arguments"),
+        (without_parallel_config, "_parallel_config"),
+    ],
 )
 def test_layers_stay_stock_where_diffusers_has_changed(change, reason):
     (flux, inputs), (unet, _) = denoiser("flux"), denoiser("sd")

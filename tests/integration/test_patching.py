@@ -166,6 +166,15 @@ def test_processors_saved_while_patched_are_stock_after_unpatch():
     assert {type(processor) for processor in model.attn_processors.values()} == {AttnProcessor2_0}
 
 
+def test_new_processors_can_be_made_from_the_type_of_ours():
+    model, inputs = denoiser("sd")
+    expected = predict(model, inputs)
+    attnproc.patch(model)
+    model.set_attn_processor({name: type(processor)() for name, processor in model.attn_processors.items()})
+    with no_sdpa():
+        assert_matches(predict(model, inputs), expected)
+
+
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
 def test_a_copy_is_unpatched_by_itself(clone):
     model, _ = denoiser("sd35")
