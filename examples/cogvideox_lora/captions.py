@@ -2,8 +2,10 @@
 
 import csv
 import io
+import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from unicodedata import normalize
 
 from examples.common.messages import InputError, read_text
 
@@ -23,9 +25,7 @@ def read_captions(root: Path, caption_column: str | None, video_column: str | No
 
     found = []
     for line, name, caption in entries:
-        # Windows writes backslashes, and its "Copy as path" adds quotes.
-        path = root / name.strip().strip('"').replace("\\", "/")
-        if not path.is_file():
+        if (path := locate(root, name)) is None:
             raise InputError(f"{source}, line {line}: {name!r} is not a file in {root}.")
         if not caption.strip():
             raise InputError(f"{source}, line {line}: {name} has no caption.")
@@ -33,6 +33,14 @@ def read_captions(root: Path, caption_column: str | None, video_column: str | No
     if not found:
         raise InputError(f"{source} lists no videos.")
     return found
+
+
+def locate(root: Path, name: str) -> Path | None:
+    # Windows writes backslashes, and its "Copy as path" adds quotes. macOS stores an accent apart from its letter.
+    name = name.strip().strip('"').replace("\\", "/")
+    spellings = name, normalize("NFC", name), normalize("NFD", name)
+    # Unlike Path.is_file, this does not raise at a name that is too long, as a caption in the wrong list is.
+    return next((root / spelling for spelling in spellings if os.path.isfile(root / spelling)), None)
 
 
 def read_lists(prompts: Path, videos: Path) -> Iterator[tuple[int, str, str]]:

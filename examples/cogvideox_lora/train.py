@@ -61,13 +61,18 @@ def parse_flags(argv: Sequence[str] | None) -> Namespace:
         help="where to crop a clip of another shape; none stretches it",
     )
     add("--enable_tiling", action="store_true", help="the VAE works tile by tile, to save memory")
-    add("--enable_slicing", action="store_true", help="the VAE decodes one validation clip at a time")
+    add(
+        "--enable_slicing",
+        action="store_true",
+        help="decode validation clips one by one, as training clips are encoded",
+    )
     add("--validation_prompt_separator", default=":::", help="splits --validation_prompt into several")
     add("--num_validation_videos", type=count, default=1, help="clips a prompt")
 
     args = parse(parser, argv)
     if not args.validation_prompt:
-        refuse(args, "without --validation_prompt", "validation_prompt_separator", "num_validation_videos")
+        validation_flags = "validation_prompt_separator", "num_validation_videos", "num_inference_steps"
+        refuse(args, "without --validation_prompt", *validation_flags)
     if not args.validation_prompt_separator:
         raise InputError("--validation_prompt_separator is empty.")
     # Decoding and encoding a clip is slow, so latents are always cached. There is no CLIP to train.

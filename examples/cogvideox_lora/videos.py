@@ -8,7 +8,6 @@ from pathlib import Path
 import av
 import numpy as np
 from PIL import Image
-from torch.utils.data import Dataset
 
 from examples.common.messages import InputError, say
 from examples.common.samples import Picture, View, fit
@@ -51,14 +50,14 @@ def choose_frames(path: Path, args: Namespace) -> list[int]:
     return [start + int(np.abs(usable - usable[0] - number / args.fps).argmin()) for number in range(count)]
 
 
-class ClipReader(Dataset[Picture]):
+class ClipReader:
     """Making one checks every file."""
 
     def __init__(self, paths: Iterable[Path], args: Namespace) -> None:
         self.args = args
         self.frames = {path: choose_frames(path, args) for path in paths}
 
-    def __getitem__(self, view: View) -> Picture:
+    def __call__(self, view: View) -> Picture:
         args = self.args
         uses = Counter(self.frames[view.sample.path])  # A file slower than --fps repeats frames.
         pixels = []

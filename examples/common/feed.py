@@ -3,17 +3,18 @@
 import io
 import tempfile
 import weakref
+from collections import deque
 from collections.abc import Hashable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
 from tqdm import tqdm
 
 from examples.common.family import Batch, Family, Text
-from examples.common.samples import Order, Picture, View
+from examples.common.samples import Order, Picture, Reader, View
 
 
 class Encoded(NamedTuple):
@@ -43,19 +44,19 @@ class DiskCache:
         return torch.load(io.BytesIO(self.file.read(size)))
 
 
-def feed(family: Family, reader: Dataset[Picture], order: Order, steps_done: int) -> Iterator[list[Batch]]:
-    """Fill the cache, and return the batches of each remaining step. `reader[view]` decodes a file."""
+def feed(family: Family, read: Reader, order: Order, steps_done: int) -> Iterator[list[Batch]]:
+    """Fill the cache, and return the batches of each remaining step."""
     args = family.args
     cache = DiskCache(args.output_dir)
     if not args.train_text_encoder:
         cache_text(family, cache, {sample.caption for group in order.groups for sample in group})
     if args.cache_latents:
-        cache_latents(family, cache, reader, list({view for views in order.after(steps_done) for view in views}))
+        cache_latents(family, cache, read, list({view for views in order.after(steps_done) for view in views}))
         steps: Iterable[list[Encoded]] = (
             [Encoded(view, *cache[view]) for view in views] for views in order.after(steps_done)
         )
     else:
-        steps = encode(family, reader, order.after(steps_done))
+        steps = encode(family, read, order.after(steps_done))
     size, texts = args.train_batch_size * len(order.groups), None if args.train_text_encoder else cache
     return ([collate(step[start : start + size], texts) for start in range(0, len(step), size)] for step in steps)
 
@@ -69,14 +70,14 @@ def cache_text(family: Family, cache: DiskCache, captions: set[str]) -> None:
             family.park(model)
 
 
-def cache_latents(family: Family, cache: DiskCache, reader: Dataset[Picture], views: list[View]) -> None:
-    encoded = encode(family, reader, ([view] for view in views))
+def cache_latents(family: Family, cache: DiskCache, read: Reader, views: list[View]) -> None:
+    encoded = encode(family, read, ([view] for view in views))
     for ((view, *tensors),) in tqdm(encoded, "Caching latents", len(views), leave=False):
         cache[view] = tensors
     family.park(family.pipe.vae)
 
 
-def encode(family: Family, reader: Dataset[Picture], steps: Iterable[list[View]]) -> Iterator[list[Encoded]]:
+def encode(family: Family, read: Reader, steps: Iterable[list[View]]) -> Iterator[list[Encoded]]:
     vae = family.pipe.vae
 
     @torch.no_grad()
@@ -85,9 +86,19 @@ def encode(family: Family, reader: Dataset[Picture], steps: Iterable[list[View]]
         moments = vae.encode((pixels / 127.5 - 1).to(vae.dtype)).latent_dist.parameters
         return Encoded(picture.view, moments, torch.tensor([picture.geometry], device=family.device))
 
-    workers = family.args.dataloader_num_workers
-    for pictures in DataLoader(reader, batch_sampler=steps, collate_fn=list, num_workers=workers):
+    for pictures in read_ahead(read, steps, family.args.dataloader_num_workers):
         yield [encode_one(picture) for picture in pictures]
+
+
+def read_ahead(read: Reader, steps: Iterable[list[View]], workers: int) -> Iterator[Iterator[Picture]]:
+    """Threads, not a DataLoader's processes: Pillow and PyAV release the GIL, and a forked decoder can deadlock."""
+    ahead: deque[Iterator[Picture]] = deque()
+    with ThreadPoolExecutor(max(workers, 1)) as pool:
+        for views in steps:
+            ahead.append(pool.map(read, views))
+            if len(ahead) > workers:
+                yield ahead.popleft()
+        yield from ahead
 
 
 def collate(encoded: list[Encoded], cache: DiskCache | None) -> Batch:

@@ -74,7 +74,7 @@ def common_parser(description: str | None) -> ArgumentParser:
     add("--num_train_epochs", type=count, default=1, help="the length of the run in passes over the data")
     add("--max_train_steps", type=count, help="the length of the run in steps")
     add("--random_flip", action="store_true", help="mirror half of the samples")
-    add("--dataloader_num_workers", type=whole, default=0, help="processes that decode files")
+    add("--dataloader_num_workers", type=whole, default=0, help="threads that decode files ahead of their step")
 
     add = parser.add_argument_group("optimizer").add_argument
     add("--learning_rate", type=positive, help="None: 1e-4 for LoRA, 5e-6 for a full fine-tune")

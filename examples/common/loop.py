@@ -9,14 +9,13 @@ from pathlib import Path
 import psutil
 import torch
 from accelerate import Accelerator, DistributedDataParallelKwargs, DistributedType, InitProcessGroupKwargs
-from torch.utils.data import Dataset
 from tqdm import tqdm
 
 from examples.common.checkpoints import atomically, load_checkpoint, save_checkpoint
 from examples.common.family import Family
 from examples.common.feed import feed
 from examples.common.messages import InputError, say
-from examples.common.samples import Order, Picture, Sample
+from examples.common.samples import Order, Reader, Sample
 from examples.common.updates import Updater
 from examples.common.weights import make_trainable, save_result
 
@@ -46,7 +45,7 @@ def start_processes(args: Namespace) -> Accelerator:
 def train(
     family: Family,
     groups: Sequence[Sequence[Sample]],
-    reader: Dataset[Picture],
+    read: Reader,
     validate: Callable[[Family, Path], None],
     resume: tuple[Path | None, int],
     accelerator: Accelerator,
@@ -72,7 +71,7 @@ def train(
 
     history: History = []
     validation_steps = args.validation_steps or args.validation_epochs * order.steps_per_epoch
-    steps = feed(family, reader, order, steps_done)
+    steps = feed(family, read, order, steps_done)
     bar = tqdm(total=order.steps, initial=steps_done, unit="step", disable=not accelerator.is_main_process)
     started = time.perf_counter()
     for step, batches in enumerate(steps, steps_done + 1):

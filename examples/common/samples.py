@@ -6,7 +6,7 @@ All of it is a function of the seed and the step, so a resumed run has no random
 import math
 import random
 from argparse import Namespace
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -32,6 +32,9 @@ class Picture(NamedTuple):
     view: View
     pixels: np.ndarray  # uint8, [height, width, 3] or [frames, height, width, 3]
     geometry: tuple[int, ...] = ()  # The file's height and width, and the crop's top and left. SDXL is told them.
+
+
+Reader = Callable[[View], Picture]
 
 
 def fit(image: Image.Image, height: int, width: int, view: View) -> Picture:

@@ -50,11 +50,16 @@ def trained_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
     return {name.replace(".default.", "."): p for name, p in model.named_parameters() if p.requires_grad}
 
 
-def save_weights(family: Family, folder: Path) -> None:
-    """One LoRA file, or a folder for each trained model."""
+def check_weights(family: Family) -> None:
+    """Finite gradients can still carry a weight out of range."""
     for name, parameter in trained_parameters(family.trained).items():
         if not parameter.isfinite().all():
             raise FloatingPointError(f"{name} is not finite, so nothing was saved. Lower --learning_rate.")
+
+
+def save_weights(family: Family, folder: Path) -> None:
+    """One LoRA file, or a folder for each trained model."""
+    check_weights(family)
     if not family.args.rank:
         for name in family.trained:
             getattr(family.pipe, name).save_pretrained(folder / name)
@@ -82,7 +87,9 @@ def load_weights(family: Family, folder: Path) -> None:
 
 def save_result(family: Family, folder: Path) -> None:
     """One LoRA file, or a whole pipeline."""
-    save_weights(family, folder)
-    if not family.args.rank:
+    if family.args.rank:
+        save_weights(family, folder)
+    else:
+        check_weights(family)
         # The frozen parts are read again, because mixed precision has rounded the ones in memory.
         family.load_pipeline(dtype=torch.float32, **dict(family.trained.items())).save_pretrained(folder)

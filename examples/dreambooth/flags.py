@@ -64,6 +64,8 @@ def parse_flags(argv: Sequence[str] | None) -> Namespace:
         refuse(args, "without --train_text_encoder", "text_encoder_lr")
     if not args.validation_prompt:
         refuse(args, "without --validation_prompt", "num_validation_images")
+        if not args.with_prior_preservation:
+            refuse(args, "without --validation_prompt or --with_prior_preservation", "num_inference_steps")
     args.text_encoder_lr = args.text_encoder_lr or args.learning_rate
     return args
 

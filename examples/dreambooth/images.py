@@ -1,10 +1,10 @@
 """A flat folder of images, each with an optional caption in a .txt file of the same name."""
 
 from pathlib import Path
+from unicodedata import normalize
 
 import numpy as np
 from PIL import Image, ImageOps
-from torch.utils.data import Dataset
 
 from examples.common.messages import InputError, read_text, say
 from examples.common.samples import Picture, Sample, View, fit
@@ -36,11 +36,12 @@ def find_images(folder: Path, prompt: str | None, weight: float = 1.0) -> list[S
         raise InputError(f"{folder} is not a folder.")
     entries = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
     images = [path for path in entries if path.suffix.lower() in SUFFIXES and not path.is_dir()]
-    texts = {path.stem: path for path in entries if path.suffix.lower() == ".txt"}
+    # Normalised, because macOS stores an accent apart from its letter.
+    texts = {normalize("NFC", path.stem): path for path in entries if path.suffix.lower() == ".txt"}
     samples, strays = [], set(entries)
     for path in images:
         open_image(path)
-        text = texts.get(path.stem) or texts.get(path.name)
+        text = texts.get(normalize("NFC", path.stem)) or texts.get(normalize("NFC", path.name))
         caption = (text and " ".join(read_text(text).split())) or prompt
         if caption is None:
             raise InputError(f"{path} has no caption. Write one in {path.stem}.txt, or pass --instance_prompt.")
@@ -51,9 +52,5 @@ def find_images(folder: Path, prompt: str | None, weight: float = 1.0) -> list[S
     return samples
 
 
-class ImageReader(Dataset[Picture]):
-    def __init__(self, size: int) -> None:
-        self.size = size
-
-    def __getitem__(self, view: View) -> Picture:
-        return fit(open_image(view.sample.path), self.size, self.size, view)
+def read_image(size: int, view: View) -> Picture:
+    return fit(open_image(view.sample.path), size, size, view)

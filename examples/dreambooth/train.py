@@ -3,6 +3,7 @@
 import sys
 from argparse import Namespace
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -19,7 +20,7 @@ from examples.common.messages import InputError, run_script
 from examples.common.samples import Sample
 from examples.dreambooth.families import FAMILIES
 from examples.dreambooth.flags import apply_family, parse_flags
-from examples.dreambooth.images import ImageReader, find_images
+from examples.dreambooth.images import find_images, read_image
 
 
 def main(argv: Sequence[str] | None = None) -> History:
@@ -39,7 +40,7 @@ def main(argv: Sequence[str] | None = None) -> History:
     if args.with_prior_preservation and len(groups[1]) < args.num_class_images:
         generate_class_images(family, args.num_class_images - len(groups[1]), accelerator)
         groups[1] = find_class_images(args)
-    return train(family, groups, ImageReader(args.resolution), validate, resume, accelerator)
+    return train(family, groups, partial(read_image, args.resolution), validate, resume, accelerator)
 
 
 def find_class_images(args: Namespace) -> list[Sample]:
@@ -57,9 +58,9 @@ def generate_class_images(family: Family, missing: int, accelerator: Accelerator
     accelerator.wait_for_everyone()  # Every process must have looked before any writes.
     for number in tqdm(numbers[accelerator.process_index :: accelerator.num_processes], "Generating class images"):
         image = family.generate(args.class_prompt, torch.Generator().manual_seed(args.seed + number))
-        partial = paths[number].with_name(f".{paths[number].name}")
-        image.save(partial)
-        partial.replace(paths[number])
+        hidden = paths[number].with_name(f".{paths[number].name}")
+        image.save(hidden)
+        hidden.replace(paths[number])
     accelerator.wait_for_everyone()
 
 
