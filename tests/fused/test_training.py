@@ -4,6 +4,7 @@ import functools
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 from tests.fused.models import FAMILIES, assert_same, denoiser, gradients, patched, real_head_dim, with_lora
@@ -47,6 +48,12 @@ def test_compiled_blocks_keep_every_gradient(device, name):
     assert_same(gradients(ours, inputs), gradients(stock, inputs))
 
 
+def stock_gradients(model, inputs, **options):
+    """Without cuDNN, the default on an H100, where stock Flux gave NaN under autocast."""
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+        return gradients(model, inputs, **options)
+
+
 def assert_error_like_stock(ours, stock, exact):
     """Over all gradients together, each scaled by its own size: a single small tensor's error is too noisy to bound."""
     floor = 0.05 * torch.stack([x.norm() for x in exact.values()]).median()
@@ -55,6 +62,7 @@ def assert_error_like_stock(ours, stock, exact):
         return torch.stack([(results[key] - x).norm() / (x.norm() + floor) for key, x in exact.items()]).mean()
 
     assert {key: x.dtype for key, x in ours.items()} == {key: x.dtype for key, x in stock.items()}
+    assert error(stock) < 0.25, "the stock gradients are too wrong to be a yardstick"
     assert error(ours) <= 1.5 * error(stock)
 
 
@@ -64,7 +72,7 @@ def test_autocast(device, name):
     stock, inputs = denoiser(name, head_dim=real_head_dim(name) if device.type == "cuda" else 16, device=device)
     exact = gradients(stock, inputs)
     results = gradients(patched(stock), inputs, autocast=torch.bfloat16)
-    assert_error_like_stock(results, gradients(stock, inputs, autocast=torch.bfloat16), exact)
+    assert_error_like_stock(results, stock_gradients(stock, inputs, autocast=torch.bfloat16), exact)
 
 
 @pytest.mark.gpu
@@ -77,7 +85,7 @@ def test_bfloat16_gradients_are_as_good_as_stock_and_repeat(device, name, batch)
     wide.load_state_dict(stock.state_dict())
     ours = patched(stock)
     first = gradients(ours, inputs)
-    assert_error_like_stock(first, gradients(stock, inputs), gradients(wide, wide_inputs))
+    assert_error_like_stock(first, stock_gradients(stock, inputs), gradients(wide, wide_inputs))
     for _ in range(5):
         again = gradients(ours, inputs)
         assert all(torch.equal(again[key], first[key]) for key in first)
