@@ -127,9 +127,11 @@ def _awkward_input(problem: Problem, scale: float, small: bool) -> tuple[Tensor,
     q, d_out = draw(batch, queries, 2, problem.dim), draw(batch, queries, 2, problem.v_dim)
     k, v = draw(batch, keys, 1, problem.dim), draw(batch, keys, 1, problem.v_dim)
     if problem.dim > 1:
-        # Key 3 scores 128 above the rest for one query, which makes the Hopper kernel redo that tile.
+        # Key 3 scores 256 above the rest for one query, which takes the Hopper kernels down their careful paths.
+        # That query's dS is all cancellation, so a small dO keeps its rounding from passing for a fault.
         q[0, ..., 0], k[0, ..., 0] = 0, 0
-        q[0, 7, 0, 0], k[0, 3, 0, 0] = 16 / scale, 8
+        q[0, 7, 0, 0], k[0, 3, 0, 0] = 16 / scale, 16
+        d_out[0, 7, 0] /= 64
     mask = None
     if problem.mask_dtype is not None:
         bias = draw(batch, 2 if problem.mask_by_head else 1, queries if problem.mask_by_query else 1, keys)

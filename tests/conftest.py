@@ -34,3 +34,13 @@ def device():
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def fresh_dispatch():
+    """No decision, verdict or warning carries into the test, or out of it."""
+    from attnproc import dispatch
+
+    dispatch.forget()
+    yield
+    dispatch.forget()

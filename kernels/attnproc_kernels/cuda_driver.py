@@ -102,11 +102,16 @@ class TensorMap:
         self.parameters: list[Any] = [self._map, *map(c_int32, view.shape), *map(c_int64, view.stride())]
 
     def point_at(self, address: int) -> None:
-        if address != self._address:
-            encode = _library().cuTensorMapEncodeTiled
-            _check(encode(self._map, *self._type_and_rank, c_void_p(address), *self._geometry))
-            self._map[1] &= self._bits_kept
-            self._address = address
+        if address == self._address:
+            return
+        if self._address is None:
+            _check(
+                _library().cuTensorMapEncodeTiled(self._map, *self._type_and_rank, c_void_p(address), *self._geometry)
+            )
+        else:
+            _check(_library().cuTensorMapReplaceAddress(self._map, c_void_p(address)))
+        self._map[1] &= self._bits_kept
+        self._address = address
 
 
 @functools.cache
@@ -117,9 +122,11 @@ def parameter_sizes(compiled: Any) -> list[int]:
     return [int(bits) // 8 * int(count or 1) for bits, count in found]
 
 
-def pack(compiled: Any, tensors: Sequence[Address | TensorMap], numbers: Sequence[tuple[str, float]]) -> list[Any]:
+def pack(
+    compiled: Any, tensors: Sequence[Address | TensorMap | None], numbers: Sequence[tuple[str, float]]
+) -> list[Any]:
     """The kernel's parameters, checked against its PTX: another calling convention must fail here, not on the GPU."""
-    parameters = [parameter for tensor in tensors for parameter in tensor.parameters]
+    parameters = [parameter for tensor in tensors if tensor for parameter in tensor.parameters]
     parameters += [_NUMBER_TYPES[kind](value) for kind, value in numbers]
     parameters += [c_uint64(), c_uint64()]  # Triton's global and profiling scratch, which our kernels do not use
     metadata = compiled.metadata
@@ -130,34 +137,33 @@ def pack(compiled: Any, tensors: Sequence[Address | TensorMap], numbers: Sequenc
 
 
 class Launch:
-    """A kernel with its grid and numbers fixed. Call it with the tensors; those that are None are skipped."""
+    """A kernel with its grid and numbers fixed. Call it with the tensors in the variant's order."""
 
     def __init__(
         self,
         compiled: Any,
         device: int,
         programs: int,
-        tensors: Sequence[Address | TensorMap],
+        tensors: Sequence[Address | TensorMap | None],
         numbers: Sequence[tuple[str, float]],
     ) -> None:
         self._parameters = pack(compiled, tensors, numbers)
         self._pointers = (c_void_p * len(self._parameters))(*map(ctypes.addressof, self._parameters))
-        self._point_at = [tensor.point_at for tensor in tensors]
+        self._targets = [(index, tensor.point_at) for index, tensor in enumerate(tensors) if tensor]
         threads = 32 * compiled.metadata.num_warps
         self._shape = (_load(compiled, device), programs, 1, 1, threads, 1, 1, compiled.metadata.shared)
         self._device, self._context, self._cuda = device, _context(device), _library()
         self._lock = threading.Lock()
 
-    def __call__(self, *tensors: Tensor | None) -> None:
+    def __call__(self, *tensors: Any) -> None:
         cuda = self._cuda
-        addresses = [tensor.data_ptr() for tensor in tensors if tensor is not None]
         stream = c_void_p(torch._C._cuda_getCurrentRawStream(self._device))
         # The driver copies the parameters during the launch; until then they must not change.
         with self._lock:
             cuda.cuCtxPushCurrent_v2(self._context)
             try:
-                for point_at, address in zip(self._point_at, addresses, strict=True):
-                    point_at(address)
+                for index, point_at in self._targets:
+                    point_at(tensors[index].data_ptr())
                 _check(cuda.cuLaunchKernel(*self._shape, stream, self._pointers, None))
             finally:
                 cuda.cuCtxPopCurrent_v2(None)

@@ -11,7 +11,7 @@ where `layout` is a NamedTuple of run-time numbers, nested at will, and CONFIG i
 import dataclasses
 import functools
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NewType, get_type_hints
 
@@ -131,6 +131,13 @@ class Variant:
         return _bind_through_driver(self, target, device, programs, layout, iter(views))
 
 
+def allocator(like: Tensor, shape: Sequence[int]) -> Callable[[Tensor], Tensor]:
+    """Makes a contiguous result of `shape` beside a tensor laid out as `like`. empty_like is the quickest way."""
+    if like.shape == shape and like.stride() == torch.empty(shape, device="meta").stride():
+        return torch.empty_like
+    return lambda beside: beside.new_empty(shape)
+
+
 def first_that_fits(variants: Iterable[Variant], card: Card) -> Variant:
     """The compiler does not enforce a card's shared memory, so we do."""
     needed = []
@@ -151,6 +158,10 @@ def _fields(kind: Any, path: tuple[int, ...] = ()) -> Iterator[tuple[tuple[int, 
     else:
         for index, field in enumerate(get_type_hints(kind).values()):
             yield from _fields(field, (*path, index))
+
+
+def number_types(layout: type) -> list[str]:
+    return [_SCALAR_TYPES[kind] for _, kind in _fields(layout)]
 
 
 def _triton_type(kind: Any) -> Any:
@@ -192,9 +203,10 @@ def _bind_through_driver(
     compiled = variant.compile(target)
     copies = iter(getattr(compiled.metadata, "tensordesc_meta", None) or ())
     tensors = [
-        cuda_driver.TensorMap(next(views), next(copies)) if isinstance(tensor, Descriptor) else cuda_driver.Address()
+        cuda_driver.TensorMap(next(views), next(copies))
+        if isinstance(tensor, Descriptor)
+        else tensor and cuda_driver.Address()
         for tensor in variant.tensors
-        if tensor is not None
     ]
     numbers = [
         (_SCALAR_TYPES[kind], functools.reduce(tuple.__getitem__, path, layout))

@@ -19,6 +19,8 @@ from torch import Tensor
 LOG2_E = math.log2(math.e)
 # Up to here one tile holds every key, as in cross-attention over a prompt, and other tiles are faster.
 FEW_KEYS = 128
+# From here on, as in video, there are so many tiles that a half-empty last wave costs little, and larger ones win.
+MANY_KEYS = 8192
 
 Forward = Callable[[Tensor, Tensor, Tensor, Tensor | None], tuple[Tensor, Tensor | None]]
 """(q, k, v, mask) -> (out, stats)"""
@@ -38,7 +40,7 @@ def score_unit(scale: float, mask: Tensor | None) -> float:
 
 @dataclass(frozen=True)
 class Problem:
-    """Everything about a call that decides which code runs. Lengths, head counts and strides do not."""
+    """Everything about a call that decides which code runs. Exact lengths, head counts and strides do not."""
 
     dtype: torch.dtype
     dim: int
@@ -49,6 +51,7 @@ class Problem:
     causal: bool = False
     prescaled: bool = False
     few_keys: bool = False
+    many_keys: bool = False
     training: bool = False
 
     @classmethod
@@ -63,6 +66,7 @@ class Problem:
             causal=causal,
             prescaled=is_prescaled(scale, mask),
             few_keys=v.shape[1] <= FEW_KEYS,
+            many_keys=v.shape[1] > MANY_KEYS,
             training=training,
         )
 

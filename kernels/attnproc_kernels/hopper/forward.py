@@ -25,12 +25,14 @@ from attnproc_kernels.hopper.pipeline import (
     new_barriers,
     new_buffers,
     new_ring,
+    read_scalar,
     receive,
     release,
     specialise,
     write_out,
+    write_scalar,
 )
-from attnproc_kernels.hopper.tile import ROWS, by_row, locate, operand, row_indices, zeros
+from attnproc_kernels.hopper.tile import ROWS, as_operand, by_row, locate, row_indices, start_product, zeros
 from attnproc_kernels.softmax import finite_or_zero, normalisers, relative_weights
 
 FIXED, RUNNING, CAREFUL = gl.constexpr(0), gl.constexpr(1), gl.constexpr(2)
@@ -60,11 +62,6 @@ class Shared(NamedTuple):
     layout: Any
 
 
-@gluon.constexpr_function
-def _everywhere(warps):
-    return gl.BlockedLayout([1], [32], [warps], [0])
-
-
 @gluon.jit
 def _next_item(s, item, WARPS: gl.constexpr, C: gl.constexpr):
     """A block's work: its own tiles, then `tiles + t` for each failed tile t in rising order, then `2 * tiles`."""
@@ -74,7 +71,7 @@ def _next_item(s, item, WARPS: gl.constexpr, C: gl.constexpr):
         mbarrier.wait(s.judged.index(0), 0)
         following = 2 * tiles
         for group in gl.static_range(C.groups):
-            redo = tiles + gl.max(s.failed.index(group).load(_everywhere(WARPS)), 0)
+            redo = tiles + read_scalar(s.failed.index(group), WARPS)
             following = gl.where(redo > item, gl.minimum(following, redo), following)
     return following
 
@@ -101,7 +98,7 @@ def _producer(s, C: gl.constexpr):
 @gluon.jit
 def _start_scores(s, q, step, C: gl.constexpr):
     k = matrix(s.buffers.k, receive(s.rings.k, step))
-    return warpgroup_mma(q, k.permute((1, 0)), zeros(C.columns), use_acc=False, is_async=True)
+    return start_product(q, k, C.dim)
 
 
 @gluon.jit
@@ -120,41 +117,33 @@ def _add_halves(x):
 
 
 @gluon.jit
-def _add_rounded(total, weights, C: gl.constexpr):
+def _add_rounded(total, weights):
     """Add up the weights as the tensor cores see them.
 
     Under a FIXED reference a row's dominant weight is not exactly 1, and its rounding error cancels only if the sum
     holds it too. Adding in fours first is cheaper than widening every weight, and keeps a lone dominant one intact.
     """
-    for _ in gl.static_range(C.x_fold):
-        weights = _add_halves(weights)
-    return total + gl.convert_layout(gl.sum(weights.to(gl.float32), 1), total.type.layout)
+    fours = _add_halves(_add_halves(weights))
+    return total + gl.convert_layout(gl.sum(fours.to(gl.float32), 1), total.type.layout)
 
 
 @gluon.jit
 def _attend(s, batch, done, GROUP: gl.constexpr, MODE: gl.constexpr, C: gl.constexpr):
-    """One consumer's 64 queries against every key: (sum of weight * v, reference, sum, sum of rounded weights)."""
+    """One consumer's 64 queries against every key: (sum of weight * v, reference, sum of weights)."""
     exponent = s.layout.exponent
-    DTYPE: gl.constexpr = s.descs.q.dtype
     key_tiles = gl.cdiv(s.layout.keys, C.columns)
     step, first = done * key_tiles, (key_tiles - 1) * C.columns
     q = matrix(s.buffers.q, receive(s.rings.q, done * C.groups + GROUP))
-    if C.x_regs:
-        q = q.load(operand(C.columns))
 
     scores = warpgroup_mma_wait(0, deps=[_start_scores(s, q, step, C)])
     release(s.rings.k, step)
-    if C.x_regs:
-        release(s.rings.q, done * C.groups + GROUP)
     scores = hide_keys(scores, s.words, s.layout, batch, first, C)
     highest = gl.max(scores, 1)
     reference = finite_or_zero(highest)
     exact = _weights(scores, reference, exponent, MODE)
-    total, rounded_total = gl.sum(exact, 1), gl.zeros_like(highest)
-    weights = gl.convert_layout(exact.to(DTYPE), operand(C.v_width))
+    total = gl.zeros_like(highest) if MODE == FIXED else gl.sum(exact, 1)
+    weights = as_operand(exact, q.dtype, C.v_width)
     weighted = zeros(C.v_width)
-    if MODE == FIXED and C.x_mode == 2:
-        rounded_total = _add_rounded(rounded_total, weights, C)
     v_slot = receive(s.rings.v, step)
 
     # Each turn starts the next tile's scores and the last tile's P V, and does the softmax while P V runs.
@@ -164,8 +153,8 @@ def _attend(s, batch, done, GROUP: gl.constexpr, MODE: gl.constexpr, C: gl.const
             whole = is_whole(s.words, s.layout, batch, first, C)
         pending_scores = _start_scores(s, q, step + 1, C)
         pending = warpgroup_mma(weights, matrix(s.buffers.v, v_slot), weighted, is_async=True)
-        if MODE == FIXED and C.x_mode == 0:
-            rounded_total = _add_rounded(rounded_total, weights, C)
+        if MODE == FIXED:
+            total = _add_rounded(total, weights)
         scores = warpgroup_mma_wait(1, deps=[pending_scores])
         release(s.rings.k, step + 1)
         if C.masked:
@@ -178,31 +167,25 @@ def _attend(s, batch, done, GROUP: gl.constexpr, MODE: gl.constexpr, C: gl.const
                 shrink = relative_weights(previous, reference, exponent)
             else:
                 shrink = gl.exp2(previous * exponent - reference * exponent)
-            total *= shrink
         exact = _weights(scores, reference, exponent, MODE)
-        total += gl.sum(exact, 1)
-        if MODE == FIXED and C.x_mode == 2:
-            exact = (exact.to(gl.int32, bitcast=True) & -65536).to(gl.float32, bitcast=True)
-            rounded_total += gl.sum(exact, 1)
-        # This wait ends a basic block. Without one here, ptxas hoists the wait for P V above the exponentials.
+        if MODE != FIXED:
+            total = gl.fma(total, shrink, gl.sum(exact, 1))
+        # Placed here, this wait also does the work of `keep_order`.
         v_slot = receive(s.rings.v, step + 1)
         weighted, weights = warpgroup_mma_wait(0, deps=[pending, weights])
         release(s.rings.v, step)
-        weights = gl.convert_layout(exact.to(DTYPE), operand(C.v_width))
+        weights = as_operand(exact, q.dtype, C.v_width)
         if MODE != FIXED:
             weighted *= by_row(shrink, weighted)
         step += 1
 
     pending = warpgroup_mma(weights, matrix(s.buffers.v, v_slot), weighted, is_async=True)
-    if not C.x_regs:
-        release(s.rings.q, done * C.groups + GROUP)
-    if MODE == FIXED and C.x_mode < 2:
-        rounded_total = _add_rounded(rounded_total, weights, C)
-    if MODE != FIXED or C.x_mode == 3:
-        rounded_total = total
+    release(s.rings.q, done * C.groups + GROUP)
+    if MODE == FIXED:
+        total = _add_rounded(total, weights)
     weighted, weights = warpgroup_mma_wait(0, deps=[pending, weights])
     release(s.rings.v, step)
-    return weighted, reference, total, rounded_total
+    return weighted, reference, total
 
 
 @gluon.jit
@@ -220,15 +203,14 @@ def _do_tile(s, tile, done, wanted, GROUP: gl.constexpr, MODE: gl.constexpr, C: 
     layout = s.layout
     batch, head, first = locate(tile, layout.queries, layout.heads, C)
     first += GROUP * ROWS
-    weighted, reference, total, rounded_total = _attend(s, batch, done, GROUP, MODE, C)
+    weighted, reference, total = _attend(s, batch, done, GROUP, MODE, C)
     if MODE != CAREFUL:
-        wanted = _is_trustworthy(weighted, reference, rounded_total, layout.exponent)
+        wanted = _is_trustworthy(weighted, reference, total, layout.exponent)
     if wanted:
-        inverse, _ = normalisers(rounded_total)
+        inverse, log_total = normalisers(total)
         tma.store_wait(0)
         write_out(s.descs.out, [batch, head, first, 0], s.buffers.out, GROUP, weighted * by_row(inverse, weighted))
         if C.training:
-            _, log_total = normalisers(total)
             if MODE != CAREFUL:
                 # The quick weights hold the rounding error of reference * exponent; those of the backward pass do not.
                 log_total -= gl.fma(reference, layout.exponent, -(reference * layout.exponent))
@@ -248,7 +230,7 @@ def _consumer(s, GROUP: gl.constexpr, C: gl.constexpr):
         failed = gl.where(_do_tile(s, item, done, True, GROUP, QUICK, C), tiles, item)
         item += stride
         done += 1
-    s.failed.index(GROUP).store(gl.zeros([1], gl.int32, _everywhere(4)) + failed)
+    write_scalar(s.failed.index(GROUP), failed)
     mbarrier.arrive(s.judged.index(0))
 
     # Consumers share the rings, so all of them go through a redo. Only the one that failed stores it.
@@ -263,12 +245,12 @@ def _consumer(s, GROUP: gl.constexpr, C: gl.constexpr):
 @gluon.jit
 def hopper_forward(q, k, v, out, words, stats, layout, C: gl.constexpr):
     buffers = Each(
-        new_buffers(q, C.x_qstages * C.groups),
+        new_buffers(q, C.held_stages * C.groups),
         new_buffers(k, C.stages),
         new_buffers(v, C.stages),
         new_buffers(out, C.groups),
     )
-    rings = Rings(new_ring(C.x_qstages * C.groups, 1), new_ring(C.stages, C.groups), new_ring(C.stages, C.groups))
+    rings = Rings(new_ring(C.held_stages * C.groups, 1), new_ring(C.stages, C.groups), new_ring(C.stages, C.groups))
     failed = gl.allocate_shared_memory(gl.int32, [C.groups, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
     shared = Shared(Each(q, k, v, out), buffers, rings, failed, new_barriers(1, C.groups), words, stats, layout)
     specialise(_consumer, _producer, shared, C)

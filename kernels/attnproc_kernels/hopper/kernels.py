@@ -1,5 +1,6 @@
 """Choose, compile and launch the Hopper kernels."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -8,69 +9,72 @@ from torch import Tensor
 from triton import cdiv
 from triton.experimental.gluon import language as gl
 
-from attnproc_kernels.hopper.backward import hopper_dkv, hopper_dq
+from attnproc_kernels.hopper.backward import hopper_backward
 from attnproc_kernels.hopper.forward import hopper_forward
 from attnproc_kernels.hopper.key_mask import KEYS_A_PROGRAM, MaskLayout, pack_key_mask
 from attnproc_kernels.hopper.pipeline import registers_at_launch
+from attnproc_kernels.hopper.row_terms import TERMS_A_BLOCK, TermsLayout, pack_row_terms
 from attnproc_kernels.hopper.tile import ROWS, Config, Layout
-from attnproc_kernels.launch import Card, Descriptor, Offset, Pointer, Variant, first_that_fits
+from attnproc_kernels.launch import Card, Descriptor, Offset, Pointer, Strides, Variant, allocator, first_that_fits
 from attnproc_kernels.problem import LOG2_E, Backward, Forward, Problem, varies_along
 
-# (groups, columns, stages) by padded head dim.
-TILES: dict[str, dict[int, Any]] = {
-    "forward": {64: dict(groups=3, columns=128, stages=4), 128: dict(groups=2, columns=128, stages=2)},
-    "dq": {64: dict(groups=3, columns=64, stages=4), 128: dict(groups=3, columns=64, stages=3)},
-    "dkv": {64: dict(groups=2, columns=128, stages=3), 128: dict(groups=2, columns=64, stages=3)},
-}
+# Triton's hash of a kernel depends on which of its helpers were hashed before. In a fixed order, its disk cache always hits.
+for _kernel in (hopper_forward, hopper_backward, pack_row_terms):
+    getattr(_kernel, "cache_key", None)
 
 
-def _padded(dim: int) -> int:
-    """The copy engine fills with zeros what lies past the head dim."""
-    return 64 if dim <= 64 else 128
+def _config(problem: Problem, backward: bool) -> Config:
+    # The copy engine fills with zeros what lies past the head dim.
+    width, v_width = (64 if dim <= 64 else 128 for dim in (problem.dim, problem.v_dim))
+    # At head dim 64 a third consumer fits the registers, and keeps the tensor cores fed while two do exponentials.
+    # In the forward pass its larger tiles lose that gain to a half-empty last wave, unless there are many waves.
+    narrow = width == v_width == 64
+    if backward:
+        tiles = (3, 64, 6, 2) if narrow else (2, 64, 4, 1)
+    else:
+        tiles = (3 if problem.many_keys or problem.dim < 64 else 2, 128, 4, 2) if narrow else (2, 128, 2, 2)
+    return Config(*tiles, problem.dim, width, problem.v_dim, v_width, problem.mask_dtype is not None, problem.training)
 
 
 class HopperKernels:
     def __init__(self, problem: Problem, card: Card) -> None:
         self.problem, self.card = problem, card
-        steps = ("forward", "dq", "dkv") if problem.training else ("forward",)
-        self.variants = {step: first_that_fits([self._variant(step)], card) for step in steps}
+        self.variants = {"forward": first_that_fits([self._variant("forward")], card)}
+        if problem.training:
+            self.variants["backward"] = backward = first_that_fits([self._variant("backward")], card)
+            tensors = (*[Pointer(problem.dtype, 8)] * 2, Pointer(torch.float32), Pointer(torch.float32, 4))
+            self.variants["terms"] = Variant(pack_row_terms, tensors, TermsLayout, backward.config, vector=8)
         if problem.mask_dtype is not None:
             tensors = (Pointer(torch.bool), Pointer(torch.int32))
             self.variants["mask"] = Variant(pack_key_mask, tensors, MaskLayout, KEYS_A_PROGRAM)
 
     def _variant(self, step: str, **tiles: Any) -> Variant:
-        problem, masked = self.problem, self.problem.mask_dtype is not None
-        width, v_width = _padded(problem.dim), _padded(problem.v_dim)
-        tiles = TILES[step][max(width, v_width)] | tiles
-        config = Config(
-            **tiles, width=width, v_width=v_width, v_dim=problem.v_dim, masked=masked, training=problem.training
-        )
+        config = dataclasses.replace(_config(self.problem, step == "backward"), **tiles)
 
-        def blocks(tokens: int) -> list[Descriptor]:
-            swizzled = gl.NVMMASharedLayout(128, 16, rank=4)
-            return [Descriptor(problem.dtype, (1, 1, tokens, channels), swizzled) for channels in (width, v_width)]
+        def blocks(tokens: int, channels: int) -> Descriptor:
+            return Descriptor(self.problem.dtype, (1, 1, tokens, channels), gl.NVMMASharedLayout(128, 16, rank=4))
 
-        held, streamed = blocks(ROWS.value), blocks(config.columns)
-        words, floats = Pointer(torch.int32, 4) if masked else None, Pointer(torch.float32)
-        terms = Descriptor(torch.float32, (1, config.columns), gl.NVMMASharedLayout(0, 32, rank=2))
-        kernel, tensors = {
-            "forward": (hopper_forward, (held[0], *streamed, held[1], words, floats if problem.training else None)),
-            "dq": (hopper_dq, (*held, *streamed, held[0], Pointer(problem.dtype, 8), floats, floats, words)),
-            "dkv": (hopper_dkv, (*held, *streamed, *held, terms, words)),
-        }[step]
-        return Variant(kernel, tensors, Layout, config, registers=registers_at_launch(config.groups))
+        q, out = blocks(ROWS.value, config.width), blocks(ROWS.value, config.v_width)
+        k, v = blocks(config.columns, config.width), blocks(config.columns, config.v_width)
+        words = Pointer(torch.int32, 4) if config.masked else None
+        registers = registers_at_launch(config.groups)
+        if step == "forward":
+            stats = Pointer(torch.float32) if config.training else None
+            return Variant(hopper_forward, (q, k, v, out, words, stats), Layout, config, registers=registers)
+        terms = Descriptor(torch.float32, (1, TERMS_A_BLOCK.value), gl.NVMMASharedLayout(0, 32, rank=2))
+        return Variant(hopper_backward, (q, k, v, out, terms, q, k, v, words), Layout, config, registers=registers)
 
     def bind_forward(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) -> Forward:
         batch, queries, heads, _ = q.shape
         variant, training = self.variants["forward"], self.problem.training
         out_shape = (batch, queries, heads, v.shape[3])
-        layout = _layout(q, k, mask, scale, _tiles(q, variant))
+        layout = _layout(q, k, mask, scale, variant.config)
         programs = min(layout.tiles, self.card.multiprocessors)
         launch = variant.bind(q.device, programs, layout, _by_head(q, k, v, _contiguous(out_shape, q.dtype)))
-        pack = self._bind_mask(mask, k)
+        new_out, pack = allocator(q, out_shape), self._bind_mask(mask, k)
 
         def forward(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
-            out = q.new_empty(out_shape)
+            out = new_out(q)
             stats = q.new_empty((2, batch, heads, queries), dtype=torch.float32) if training else None
             launch(q, k, v, out, pack(mask), stats)
             return out, stats
@@ -81,22 +85,24 @@ class HopperKernels:
         self, d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float
     ) -> Backward:
         batch, queries, heads, _ = q.shape
-        for_dq, for_dkv = self.variants["dq"], self.variants["dkv"]
-        dq, dk, dv = (_contiguous(x.shape, x.dtype) for x in (q, k, v))
-        layout = _layout(q, k, mask, scale, _tiles(q, for_dq))
-        terms_shape = (3 * batch * heads, layout.pitch)
-        terms = _contiguous(terms_shape, torch.float32)[:, :queries]
-        launch_dq = for_dq.bind(q.device, layout.tiles, layout, _by_head(q, d_out, k, v, dq))
-        launch_dkv = for_dkv.bind(q.device, _tiles(k, for_dkv), layout, [*_by_head(k, v, q, d_out, dk, dv), terms])
+        variant = self.variants["backward"]
+        layout = _layout(q, k, mask, scale, variant.config)
+        terms_shape = (batch * heads * cdiv(queries, ROWS.value), TERMS_A_BLOCK.value)
+        out, *results = (_contiguous(x.shape, x.dtype) for x in (d_out, q, k, v))
+        terms_layout = TermsLayout(Strides.of(d_out), Strides.of(out), batch, heads, queries, layout.exponent)
+        launch_terms = self.variants["terms"].bind(q.device, terms_shape[0], terms_layout)
+        views = [*_by_head(q, k, v, d_out), _contiguous(terms_shape, torch.float32), *_by_head(*results)]
+        programs = min(layout.key_tiles + layout.tiles, self.card.multiprocessors)
+        launch = variant.bind(q.device, programs, layout, views)
         pack = self._bind_mask(mask, k)
 
         def backward(
             d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, out: Tensor, stats: Tensor
         ) -> tuple[Tensor, Tensor, Tensor]:
             dq, dk, dv = q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
-            terms, words = stats.new_empty(terms_shape), pack(mask)
-            launch_dq(q, d_out, k, v, dq, out, stats, terms, words)
-            launch_dkv(k, v, q, d_out, dk, dv, terms, words)
+            terms = stats.new_empty(terms_shape)
+            launch_terms(d_out, out, stats, terms)
+            launch(q, k, v, d_out, terms, dq, dk, dv, pack(mask))
             return dq, dk, dv
 
         return backward
@@ -126,12 +132,12 @@ def _by_head(*tensors: Tensor) -> list[Tensor]:
     return [x.transpose(1, 2) for x in tensors]
 
 
-def _tiles(held: Tensor, variant: Variant) -> int:
+def _tiles(held: Tensor, config: Config) -> int:
     batch, tokens, heads, _ = held.shape
-    return batch * heads * cdiv(tokens, variant.config.groups * ROWS.value)
+    return batch * heads * cdiv(tokens, config.groups * ROWS.value)
 
 
-def _layout(q: Tensor, k: Tensor, mask: Tensor | None, scale: float, tiles: int) -> Layout:
+def _layout(q: Tensor, k: Tensor, mask: Tensor | None, scale: float, config: Config) -> Layout:
     batch, queries, heads, _ = q.shape
     by_sample = mask is not None and varies_along(mask, 0)
     return Layout(
@@ -139,10 +145,10 @@ def _layout(q: Tensor, k: Tensor, mask: Tensor | None, scale: float, tiles: int)
         kv_heads=k.shape[2],
         queries=queries,
         keys=k.shape[1],
-        tiles=tiles,
+        tiles=_tiles(q, config),
+        key_tiles=_tiles(k, config),
         mask_stride=cdiv(k.shape[1], KEYS_A_PROGRAM) * KEYS_A_PROGRAM // 32 if by_sample else 0,
         all_heads=batch * heads,
-        pitch=Offset(cdiv(queries, 4) * 4),  # the copy engine wants rows that start on 16 bytes
         scale=scale,
         exponent=scale * LOG2_E,
     )

@@ -78,8 +78,28 @@ def receive(ring, step):
 
 
 @gluon.jit
+def keep_order(ring, step):
+    """End a basic block, by waiting again for a step that has arrived.
+
+    Within one block ptxas hoists a wait for the tensor cores above the exponentials that were meant to overlap them.
+    """
+    receive(ring, step)
+
+
+@gluon.jit
 def release(ring, step):
     mbarrier.arrive(ring.empty.index(slot_of(ring, step)))
+
+
+@gluon.jit
+def read_scalar(cell, WARPS: gl.constexpr):
+    """The one value in a shared buffer. Every thread loads it, so the reduction is only a change of type."""
+    return gl.max(cell.load(gl.BlockedLayout([1], [32], [WARPS], [0])), 0)
+
+
+@gluon.jit
+def write_scalar(cell, value):
+    cell.store(gl.zeros([1], value.dtype, gl.BlockedLayout([1], [32], [4], [0])) + value)
 
 
 @gluon.jit

@@ -5,8 +5,7 @@ from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-
-from attnproc_kernels.launch import Offset
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
 
 ROWS = gl.constexpr(64)
 """What one wgmma computes, and so what one warpgroup holds."""
@@ -19,15 +18,13 @@ class Config:
     groups: int
     columns: int
     stages: int
+    held_stages: int  # 2 lets the producer fetch a consumer's next tile during its current one
+    dim: int
     width: int
-    v_width: int
     v_dim: int
+    v_width: int
     masked: bool
     training: bool
-    x_regs: int = 0
-    x_qstages: int = 2
-    x_fold: int = 2
-    x_mode: int = 0
 
 
 class Layout(NamedTuple):
@@ -35,10 +32,10 @@ class Layout(NamedTuple):
     kv_heads: int
     queries: int
     keys: int
-    tiles: int
+    tiles: int  # of queries, in all heads
+    key_tiles: int  # likewise; the backward pass has them too
     mask_stride: int  # words of key bits from one sample to the next
     all_heads: int  # batch x heads
-    pitch: Offset  # of the rows that the dQ launch leaves for the dK/dV launch
     scale: float
     exponent: float
 
@@ -49,15 +46,39 @@ def accumulator(columns):
     return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
 
 
-@gluon.constexpr_function
-def operand(columns):
-    """Of the left operand of a wgmma whose result has `columns`. A result converts to it with no data moved."""
-    return gl.DotOperandLayout(operand_index=0, parent=accumulator(columns), k_width=2)
+@gluon.jit
+def as_operand(tile, DTYPE: gl.constexpr, COLUMNS: gl.constexpr):
+    """A result as the left operand of a wgmma whose own result has COLUMNS. No data moves between threads.
+
+    Do not hold an operand in registers across a loop to save reading it from shared memory: ptxas 12.8 can reuse those
+    registers for another operand of the same shape, and the results are then wrong.
+    """
+    return gl.convert_layout(
+        tile.to(DTYPE), gl.DotOperandLayout(operand_index=0, parent=accumulator(COLUMNS), k_width=2)
+    )
 
 
 @gluon.jit
 def zeros(COLUMNS: gl.constexpr):
     return gl.zeros([ROWS, COLUMNS], gl.float32, accumulator(COLUMNS))
+
+
+@gluon.jit
+def start_product(held, streamed, DIM: gl.constexpr):
+    """Start held @ streamed^T. Of the padded channels it takes 48 for head dim 40, and 80 for 72 and 80."""
+    CHANNELS: gl.constexpr = (DIM + 15) // 16 * 16
+    result = zeros(streamed.shape[0])
+    # Slices must be powers of two: one for each bit of CHANNELS.
+    for bit in gl.static_range(4):
+        if CHANNELS & (128 >> bit):
+            result = _add_product(result, held, streamed, CHANNELS & -(256 >> bit), 128 >> bit)
+    return result
+
+
+@gluon.jit
+def _add_product(result, held, streamed, START: gl.constexpr, COUNT: gl.constexpr):
+    left, right = held.slice(START, COUNT, 1), streamed.slice(START, COUNT, 1).permute((1, 0))
+    return warpgroup_mma(left, right, result, use_acc=START > 0, is_async=True)
 
 
 @gluon.jit

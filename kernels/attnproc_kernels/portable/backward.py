@@ -98,7 +98,11 @@ def portable_dkv(q, k, v, mask, d_out, stats, deltas, dk, dv, layout, C: tl.cons
             delta = tl.load(deltas + offsets, inside, 0.0)
 
             # Keys past the end need no mask: whatever they give stays in their own rows, which are not stored.
-            scores = tl.dot(k_tile, tl.trans(q_tile), input_precision=C.precision)
+            if C.precision == "tf32x3":
+                # Its three products are not symmetric, and a huge score must have the very bits it had going forward.
+                scores = tl.trans(tl.dot(q_tile, tl.trans(k_tile), input_precision=C.precision))
+            else:
+                scores = tl.dot(k_tile, tl.trans(q_tile), input_precision=C.precision)
             scores = masked(scores, mask, layout, batch, head, rows[None, :], columns[:, None], C, C.causal)
             weights = final_weights(scores, reference[None, :], log_total[None, :], layout.exponent)
             dv_tile = tl.dot(weights.to(d_out_tile.dtype), d_out_tile, dv_tile, input_precision=C.precision)

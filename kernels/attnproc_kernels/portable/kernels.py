@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from triton import cdiv
 
-from attnproc_kernels.launch import Card, Offset, Pointer, Strides, Variant, first_that_fits
+from attnproc_kernels.launch import Card, Offset, Pointer, Strides, Variant, allocator, first_that_fits
 from attnproc_kernels.portable import tuning
 from attnproc_kernels.portable.backward import PartsLayout, add_parts, portable_dkv, portable_dq
 from attnproc_kernels.portable.forward import portable_forward
@@ -59,10 +59,10 @@ class PortableKernels:
         variant, training = self.variants["forward"], self.problem.training
         programs = batch * heads * cdiv(queries, variant.config.rows)
         launch = variant.bind(q.device, programs, _layout(q, q, k, v, mask, scale))
-        out_shape = (batch, queries, heads, v.shape[3])
+        new_out = allocator(q, (batch, queries, heads, v.shape[3]))
 
         def forward(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
-            out = q.new_empty(out_shape)
+            out = new_out(q)
             stats = q.new_empty((2, batch, heads, queries), dtype=torch.float32) if training else None
             launch(q, k, v, mask, out, stats)
             return out, stats

@@ -24,13 +24,13 @@ class Tiles(NamedTuple):
 # By padded head dim, for 16-bit types. Measured on an H100.
 _HOPPER: dict[Pass, dict[int, Tiles]] = {
     "forward": {
-        64: Tiles(128, 64, 8, 3),
+        64: Tiles(64, 64, 4, 3),
         128: Tiles(128, 64, 8, 3),
-        256: Tiles(128, 64, 8, 2),
-        512: Tiles(64, 32, 8, 2),
+        256: Tiles(64, 64, 4, 2),
+        512: Tiles(64, 64, 8, 1),
     },
-    "dq": {64: Tiles(128, 64, 8, 3), 128: Tiles(128, 64, 8, 3), 256: Tiles(128, 32, 8, 2), 512: Tiles(32, 32, 8, 2)},
-    "dkv": {64: Tiles(64, 64, 4, 3), 128: Tiles(128, 32, 8, 3), 256: Tiles(32, 32, 4, 2), 512: Tiles(32, 32, 8, 2)},
+    "dq": {64: Tiles(128, 64, 8, 3), 128: Tiles(128, 64, 8, 3), 256: Tiles(64, 32, 4, 2), 512: Tiles(64, 32, 8, 1)},
+    "dkv": {64: Tiles(64, 64, 4, 3), 128: Tiles(128, 32, 8, 3), 256: Tiles(32, 32, 4, 2), 512: Tiles(16, 32, 4, 2)},
 }
 # Not measured: sized so that the accumulators stay in registers and the buffers fit 99 KB.
 _OTHERS: dict[Pass, dict[int, Tiles]] = {
@@ -43,6 +43,8 @@ _OTHERS: dict[Pass, dict[int, Tiles]] = {
     "dq": {64: Tiles(64, 64, 4, 2), 128: Tiles(64, 32, 4, 2), 256: Tiles(32, 32, 4, 2), 512: Tiles(16, 16, 4, 2)},
     "dkv": {64: Tiles(64, 32, 4, 2), 128: Tiles(64, 32, 4, 2), 256: Tiles(32, 16, 4, 2), 512: Tiles(16, 16, 4, 2)},
 }
+# Over a prompt's keys a program is bound by latency, so it is small, and many share a multiprocessor.
+_FEW_KEYS: dict[Pass, Tiles] = {"forward": Tiles(64, 32, 4, 2), "dq": Tiles(64, 32, 4, 2), "dkv": Tiles(64, 32, 4, 2)}
 # float32 takes three products for each, and twice the room.
 _FLOAT32 = {64: Tiles(64, 32, 4, 2), 128: Tiles(32, 32, 4, 1), 256: Tiles(16, 16, 4, 1), 512: Tiles(16, 16, 8, 1)}
 # The interpreter's time goes by the number of tiles. Unequal sides expose mixed-up indices.
@@ -76,4 +78,6 @@ def _preferred(step: Pass, problem: Problem, card: Card) -> Tiles:
         return _INTERPRETED
     if problem.dtype == torch.float32:
         return _FLOAT32[width]
+    if problem.few_keys and width <= 256:
+        return _FEW_KEYS[step]
     return (_HOPPER if card.target.arch == 90 else _OTHERS)[step][width]

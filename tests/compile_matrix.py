@@ -1,0 +1,118 @@
+"""Compile, with no GPU, the tiles that dispatch chooses on each card, and check that they fit its shared memory.
+
+python -m tests.compile_matrix [TARGET ...]
+"""
+
+import multiprocessing
+import os
+import subprocess
+import sys
+import tempfile
+import traceback
+from pathlib import Path
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from attnproc_kernels import cuda_driver
+from attnproc_kernels.hopper.kernels import HopperKernels
+from attnproc_kernels.launch import Card, Descriptor, number_types
+from attnproc_kernels.portable.kernels import PortableKernels
+from attnproc_kernels.problem import DoesNotFit, Problem
+from attnproc_kernels.prologue.launchers import representative_variants
+
+KB = 1024
+CARDS = {
+    "sm80": Card(GPUTarget("cuda", 80, 32), 163 * KB, 108),
+    "sm86": Card(GPUTarget("cuda", 86, 32), 99 * KB, 82),
+    "sm89": Card(GPUTarget("cuda", 89, 32), 99 * KB, 128),
+    "sm90": Card(GPUTarget("cuda", 90, 32), 227 * KB, 132),
+    "sm100": Card(GPUTarget("cuda", 100, 32), 227 * KB, 148),
+    "sm120": Card(GPUTarget("cuda", 120, 32), 99 * KB, 170),
+    "gfx90a": Card(GPUTarget("hip", "gfx90a", 64), 64 * KB, 104),
+    "gfx942": Card(GPUTarget("hip", "gfx942", 64), 64 * KB, 304),
+    "gfx1100": Card(GPUTarget("hip", "gfx1100", 32), 64 * KB, 96),
+}
+FP16, BF16, FP32 = torch.float16, torch.bfloat16, torch.float32
+# A float32 mask with a row for each query is what takes the most shared memory.
+BIASED = dict(mask_dtype=FP32, mask_by_query=True, prescaled=True, causal=True)
+
+# One problem for each entry of the tile tables, and again with the mask that may force smaller tiles.
+PORTABLE = [
+    *(Problem(BF16, dim, dim, training=True) for dim in (64, 128, 256, 512)),
+    *(Problem(FP16, dim, dim, training=True, **BIASED) for dim in (40, 80, 160, 384)),
+    *(Problem(FP16, dim, dim, torch.bool, few_keys=True, training=True) for dim in (8, 80, 160)),
+    *(Problem(FP32, dim, dim, training=True) for dim in (64, 128, 256, 512)),
+]
+HOPPER = [
+    Problem(BF16, 64, 64, training=True),
+    Problem(BF16, 128, 128, training=True),
+    Problem(BF16, 64, 64, many_keys=True),
+    Problem(BF16, 128, 128, torch.bool, training=True),
+    Problem(FP16, 40, 40, torch.bool, many_keys=True, training=True),
+    Problem(FP16, 72, 48, training=True),
+]
+
+
+def may_fall_back(problem):
+    """The only problems that may be too large for a card. docs/hardware.md says so."""
+    return problem.dtype == FP32 and problem.dim > 256
+
+
+def check_variant(variant, card):
+    compiled = variant.compile(card.target)
+    assert compiled.metadata.shared <= card.shared_memory, f"{compiled.name} needs {compiled.metadata.shared} bytes"
+    if card.target.backend == "cuda":
+        sizes = []
+        for tensor in filter(None, variant.tensors):
+            rank = len(tensor.block) if isinstance(tensor, Descriptor) else 0
+            sizes += [128, *[4] * rank, *[8] * rank] if rank else [8]
+        sizes += [int(kind[-2:]) // 8 for kind in number_types(variant.layout)]
+        assert cuda_driver.parameter_sizes(compiled) == [*sizes, 8, 8], f"{compiled.name}: unknown calling convention"
+        assert not compiled.metadata.global_scratch_size
+        assert getattr(compiled.metadata, "tmem_size", None) in (None, *range(513)), "too much tensor memory"
+    if variant.kernel.is_gluon():
+        assert "serialized" not in ptxas_notes(compiled), f"ptxas serialises the wgmma of {compiled.name}"
+
+
+def ptxas_notes(compiled):
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "kernel.ptx").write_text(compiled.asm["ptx"])
+        command = [triton.knobs.nvidia.ptxas.path, "-v", "--gpu-name=sm_90a", "kernel.ptx"]
+        return subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
+
+
+def check(job):
+    """(whether it passed, a line to print)"""
+    name, kernels, problem = job
+    label = f"{name:8} {'prologue' if kernels is None else f'{kernels.__name__}: {problem}':78}"
+    try:
+        variants = list(
+            representative_variants() if kernels is None else kernels(problem, CARDS[name]).variants.values()
+        )
+        for variant in variants:
+            check_variant(variant, CARDS[name])
+    except DoesNotFit as error:
+        return may_fall_back(problem), f"{label} falls back: {error}"
+    except Exception:
+        return False, f"{label} FAILED\n{traceback.format_exc()}"
+    return True, f"{label} {max(variant.shared_memory(CARDS[name]) for variant in variants):7,} bytes"
+
+
+def main(names):
+    jobs = [(name, HopperKernels, problem) for name in names if name == "sm90" for problem in HOPPER]
+    jobs += [(name, PortableKernels, problem) for name in names for problem in PORTABLE]
+    jobs += [(name, None, None) for name in names]
+    print(f"Triton {triton.__version__}")
+    failed = 0
+    with multiprocessing.Pool(os.cpu_count()) as pool:
+        for passed, line in pool.imap(check, jobs):
+            failed += not passed
+            print(line, flush=True)
+    print(f"{len(jobs) - failed} passed, {failed} failed")
+    return bool(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:] or list(CARDS)))
