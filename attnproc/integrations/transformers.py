@@ -123,9 +123,6 @@ def _configs(model: nn.Module) -> list[tuple[nn.Module, str, PreTrainedConfig]]:
 
 
 def _refusals(model: nn.Module) -> Iterator[str]:
-    for module in model.modules():
-        if isinstance(module, PreTrainedModel):
-            yield from _class_refusals(type(module))
     for _, _, config in _configs(model):
         if config._attn_implementation not in (None, "eager", "sdpa", *NAMES.values()):
             yield f'attn_implementation="{config._attn_implementation}" was chosen for it'
@@ -133,6 +130,9 @@ def _refusals(model: nn.Module) -> Iterator[str]:
             yield f"it uses {UNSUPPORTED['softcap']}"
         if config.output_attentions:
             yield "its config asks for the attention weights"
+    for module in model.modules():
+        if isinstance(module, PreTrainedModel):
+            yield from _class_refusals(type(module))
 
 
 def _class_refusals(model_class: type[PreTrainedModel]) -> Iterator[str]:

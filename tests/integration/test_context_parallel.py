@@ -29,9 +29,10 @@ def flux():
 
 
 def step(model, inputs):
+    """Cloning turns the result of a collective into a plain tensor, which can be saved."""
     out = predict(model, inputs)
     out.square().mean().backward()
-    return {"out": out.detach()} | {name: weight.grad for name, weight in model.named_parameters()}
+    return {"out": out.detach().clone()} | {name: weight.grad for name, weight in model.named_parameters()}
 
 
 def padded_qkv():
@@ -65,7 +66,7 @@ def work(rank, folder):
         with no_sdpa():
             results[mode, backend] = step(model, inputs)
             with torch.no_grad():
-                results[mode, backend, "inference"] = predict(model, inputs)
+                results[mode, backend, "inference"] = predict(model, inputs).clone()
         configs[mode] = model._parallel_config
 
     qkv, mask = padded_qkv()

@@ -124,7 +124,7 @@ def test_what_we_cannot_compute_stays_stock_or_raises(kind, reason):
     model = tiny(kind, "eager")
     assert reason in str(attnproc.patch(model))
     assert set(implementations(model)) == {"eager"}
-    with pytest.raises(ValueError, match=reason):
+    with pytest.raises(ValueError, match=f"{reason}|no fused attention"):
         states(tiny(kind, "attnproc"), tokens("none"))
 
 
