@@ -97,7 +97,7 @@ def backward(
     seed: Tensor | None,
     options: Options,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-    """(dq, dk, dv, d_mask). The forward pass made this same choice, so nothing can be refused here for the first time."""
+    """(dq, dk, dv, d_mask). The forward pass made this same choice, so nothing is refused here first."""
     key = (options, _layout(d_out), _layout(q), _layout(k), _layout(v), mask is None or _layout(mask))
     run = _bound.get(key) or _bind(key, "bind_backward", (d_out, q, k, v), mask, options)
     if run is _no_kernel:

@@ -36,7 +36,7 @@ CARDS = {
 }
 FP16, BF16, FP32 = torch.float16, torch.bfloat16, torch.float32
 # A float32 mask with a row for each query is what takes the most shared memory.
-BIASED = dict(mask_dtype=FP32, mask_by_query=True, prescaled=True, causal=True)
+BIASED = {"mask_dtype": FP32, "mask_by_query": True, "prescaled": True, "causal": True}
 
 # One problem for each entry of the tile tables, and again with the mask that may force smaller tiles.
 PORTABLE = [

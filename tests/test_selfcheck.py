@@ -100,7 +100,9 @@ def test_a_triton_that_cannot_run_gives_one_warning_with_the_cure(monkeypatch, e
 
 
 def test_running_out_of_memory_is_an_error_and_no_verdict(plant):
-    def once(launch, tensors, errors=[torch.OutOfMemoryError("no room")]):  # noqa: B006
+    errors = [torch.OutOfMemoryError("no room")]
+
+    def once(launch, tensors):
         if errors:
             raise errors.pop()
         launch(*tensors)

@@ -29,6 +29,7 @@ from attnproc_kernels.hopper.pipeline import (
     receive,
     release,
     specialise,
+    uniform,
     write_out,
     write_scalar,
 )
@@ -71,7 +72,7 @@ def _next_item(s, item, WARPS: gl.constexpr, C: gl.constexpr):
         mbarrier.wait(s.judged.index(0), 0)
         following = 2 * tiles
         for group in gl.static_range(C.groups):
-            redo = tiles + read_scalar(s.failed.index(group), WARPS)
+            redo = tiles + uniform(read_scalar(s.failed.index(group), WARPS))
             following = gl.where(redo > item, gl.minimum(following, redo), following)
     return following
 
@@ -142,12 +143,12 @@ def _attend(s, batch, done, GROUP: gl.constexpr, MODE: gl.constexpr, C: gl.const
     reference = finite_or_zero(highest)
     exact = _weights(scores, reference, exponent, MODE)
     total = gl.zeros_like(highest) if MODE == FIXED else gl.sum(exact, 1)
-    weights = as_operand(exact, q.dtype, C.v_width)
     weighted = zeros(C.v_width)
     v_slot = receive(s.rings.v, step)
 
     # Each turn starts the next tile's scores and the last tile's P V, and does the softmax while P V runs.
     for _ in range(1, key_tiles):
+        weights = as_operand(exact, q.dtype, C.v_width)
         first -= C.columns
         if C.masked:
             whole = is_whole(s.words, s.layout, batch, first, C)
@@ -174,11 +175,11 @@ def _attend(s, batch, done, GROUP: gl.constexpr, MODE: gl.constexpr, C: gl.const
         v_slot = receive(s.rings.v, step + 1)
         weighted, weights = warpgroup_mma_wait(0, deps=[pending, weights])
         release(s.rings.v, step)
-        weights = as_operand(exact, q.dtype, C.v_width)
         if MODE != FIXED:
             weighted *= by_row(shrink, weighted)
         step += 1
 
+    weights = as_operand(exact, q.dtype, C.v_width)
     pending = warpgroup_mma(weights, matrix(s.buffers.v, v_slot), weighted, is_async=True)
     release(s.rings.q, done * C.groups + GROUP)
     if MODE == FIXED:
@@ -194,7 +195,7 @@ def _is_trustworthy(weighted, reference, total, exponent):
     # Past 2^10 the rounding of reference * exponent shows in the weights. A sum can be small only behind a mask.
     sound = (gl.abs(reference * exponent) < 2.0**10) & (total > 2.0**-20) & (total < 2.0**100)
     finite = gl.convert_layout(gl.sum(gl.abs(weighted), 1), total.type.layout) < float("inf")
-    return gl.min((sound & finite).to(gl.int32), 0) != 0
+    return uniform(gl.min((sound & finite).to(gl.int32), 0)) != 0
 
 
 @gluon.jit

@@ -18,7 +18,7 @@ from attnproc_kernels.hopper.tile import ROWS, Config, Layout
 from attnproc_kernels.launch import Card, Descriptor, Offset, Pointer, Strides, Variant, allocator, first_that_fits
 from attnproc_kernels.problem import LOG2_E, Backward, Forward, Problem, varies_along
 
-# Triton's hash of a kernel depends on which of its helpers were hashed before. In a fixed order, its disk cache always hits.
+# Triton's hash of a kernel depends on which helpers were hashed before. Without a fixed order its disk cache misses.
 for _kernel in (hopper_forward, hopper_backward, pack_row_terms):
     getattr(_kernel, "cache_key", None)
 

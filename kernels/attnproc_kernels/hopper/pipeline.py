@@ -98,6 +98,12 @@ def read_scalar(cell, WARPS: gl.constexpr):
 
 
 @gluon.jit
+def uniform(value):
+    """An int32 that every lane holds, in a form that tells ptxas so. Loops that depend on it keep uniform registers."""
+    return gl.inline_asm_elementwise("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", "=r,r", [value], gl.int32, False, 1)
+
+
+@gluon.jit
 def write_scalar(cell, value):
     cell.store(gl.zeros([1], value.dtype, gl.BlockedLayout([1], [32], [4], [0])) + value)
 
