@@ -24,6 +24,8 @@ def decode(path: Path) -> Iterator[tuple[float, av.VideoFrame]]:
                 raise InputError(f"{path} has no video in it.")
             stream = container.streams.video[0]
             for number, frame in enumerate(container.decode(stream)):
+                if frame.is_corrupt:  # The decoder has papered over it, and would go on.
+                    raise InputError(f"{path} is damaged at frame {number}.")
                 yield (float(number / (stream.guessed_rate or 1)) if frame.time is None else frame.time), frame
     except (av.FFmpegError, OSError) as error:
         raise InputError(f"{path} is not a readable video: {error.strerror}.") from error

@@ -145,6 +145,17 @@ def test_a_bad_video_is_named_before_the_model_is_looked_at(spoil, message, trai
         train("5b", instance_data_root=tmp_path / "videos", pretrained_model_name_or_path=tmp_path)
 
 
+def test_damage_that_the_decoder_conceals_is_named(read, tmp_path):
+    noise = np.random.default_rng(0).integers(0, 256, (9, 64, 64, 3), np.uint8)
+    with av.open(str(path := tmp_path / "cut.avi"), "w") as container:
+        stream = container.add_stream("mpeg4", 8, width=64, height=64)
+        for frame in [*map(av.VideoFrame.from_ndarray, noise), None]:
+            container.mux(stream.encode(frame))
+    path.write_bytes(path.read_bytes()[:-500])
+    with pytest.raises(InputError, match="cut.avi is damaged at frame 8"):
+        read(path)
+
+
 def test_clips_of_different_lengths_share_a_batch(train, data, tmp_path):
     numbered(shutil.copytree(data / "videos", tmp_path / "videos") / "red.mp4", 12, 8)
     options = {"instance_data_root": tmp_path / "videos", "train_batch_size": 5, "max_train_steps": 1}
