@@ -64,6 +64,12 @@ def triton_refusals(device: torch.device, dtype: torch.dtype) -> Iterator[str]:
         yield f"needs float16, bfloat16 or float32, not {dtype}"
 
 
+def runs_triton(backend: str, device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether the kernels around attention should run when the user asks for `backend`."""
+    wanted = backend == "triton" if interpreting() else backend != "chunked"
+    return wanted and not any(triton_refusals(device, dtype))
+
+
 def _kernel_refusals(call: Call, max_dim: int) -> Iterator[str]:
     yield from triton_refusals(call.device, call.problem.dtype)
     if (dim := max(call.problem.dim, call.problem.v_dim)) > max_dim:

@@ -105,7 +105,8 @@ def backward(
         return chunked.backward(d_out, q, k, v, mask, out, stats, *meaning, options.mask_grad)
     # These two come back as we made them, unless a hook or another library has held them in between.
     out = out if out.is_contiguous() and out.data_ptr() % 16 == 0 else _copy(out)
-    return *run(d_out, q, k, v, mask, out, stats.contiguous()), None
+    dq, dk, dv = run(d_out, q, k, v, mask, out, stats.contiguous())
+    return dq, dk, dv, None
 
 
 def _layout(x: Tensor) -> Hashable:

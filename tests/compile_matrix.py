@@ -15,7 +15,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from attnproc_kernels import cuda_driver
+from attnproc_kernels import cuda_driver, swiglu
 from attnproc_kernels.hopper.kernels import HopperKernels
 from attnproc_kernels.launch import Card, Descriptor, number_types
 from attnproc_kernels.portable.kernels import PortableKernels
@@ -86,10 +86,12 @@ def ptxas_notes(compiled):
 def check(job):
     """(whether it passed, a line to print)"""
     name, kernels, problem = job
-    label = f"{name:8} {'prologue' if kernels is None else f'{kernels.__name__}: {problem}':78}"
+    label = f"{name:8} {'prologue and SwiGLU' if kernels is None else f'{kernels.__name__}: {problem}':78}"
     try:
         variants = list(
-            representative_variants() if kernels is None else kernels(problem, CARDS[name]).variants.values()
+            [*representative_variants(), swiglu.variant(BF16)]
+            if kernels is None
+            else kernels(problem, CARDS[name]).variants.values()
         )
         for variant in variants:
             check_variant(variant, CARDS[name])

@@ -58,9 +58,10 @@ def on_backend(processor: Any, backend: str | None) -> Any:
     weights and its settings, whenever they are changed.
     """
     stock = processor.stock if isinstance(processor, _Processor) else processor
-    if backend is None or obstacle(type(stock)):
+    stock_class: type = type(stock)
+    if backend is None or obstacle(stock_class):
         return stock
-    twin = object.__new__(_processor_class(type(stock), backend))
+    twin = object.__new__(_processor_class(stock_class, backend))
     twin.stand_in_for(stock)
     return twin
 

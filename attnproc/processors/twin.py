@@ -54,7 +54,7 @@ def _names(function: object) -> set[str]:
         while pending:
             new = set(_code_names(pending.pop())) - found
             found |= new
-            helpers = (function.__globals__.get(name) for name in new)
+            helpers = (function.__globals__[name] for name in new if name in function.__globals__)
             pending += [helper.__code__ for helper in helpers if _is_defined_in(function.__globals__, helper)]
     return found
 

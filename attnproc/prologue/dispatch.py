@@ -47,8 +47,7 @@ def _vetted_launchers(form: Form, stream: Stream, task: str, backend: str) -> An
 @functools.cache
 def _launchers(form: Form, device: torch.device, backend: str) -> tuple[Any, str]:
     """The module that launches this form's kernels, or None, and what a warning calls them."""
-    wanted = backend == "triton" if backends.interpreting() else backend != "chunked"
-    if not wanted or any(backends.triton_refusals(device, form.dtypes[0])):
+    if not backends.runs_triton(backend, device, form.dtypes[0]):
         return None, ""
     from attnproc_kernels.prologue import launchers
 

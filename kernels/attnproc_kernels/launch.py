@@ -10,6 +10,7 @@ where `layout` is a NamedTuple of run-time numbers, nested at will, and CONFIG i
 
 import dataclasses
 import functools
+import importlib
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -63,7 +64,7 @@ class Card:
     def of(device: torch.device) -> "Card":
         if INTERPRETING:
             return Card(None, 2**31, 4)
-        gpu = torch.cuda.get_device_properties(device)
+        gpu: Any = torch.cuda.get_device_properties(device)
         if torch.version.hip:
             target = GPUTarget("hip", gpu.gcnArchName.split(":")[0], gpu.warp_size)
             shared = triton.runtime.driver.active.utils.get_device_properties(device.index)["max_shared_mem"]
@@ -188,8 +189,8 @@ def _compile(variant: Variant, target: GPUTarget) -> CompiledKernel:
             multiples[index,] = tensor.vector * tensor.dtype.itemsize
     hints = {path: [["tt.divisibility", multiple]] for path, multiple in multiples.items()}
     source = ASTSource
-    if variant.kernel.is_gluon():
-        from triton.experimental.gluon._runtime import GluonASTSource as source
+    if variant.kernel.is_gluon():  # Gluon is experimental: a change in it must not take the portable kernels along.
+        source = importlib.import_module("triton.experimental.gluon._runtime").GluonASTSource
     # With fusion off, a product and a sum merge only where we write fma, so both passes round a score alike.
     options = {"num_warps": variant.warps, "num_stages": variant.stages, "enable_fp_fusion": False}
     if variant.registers and target.backend == "cuda":
@@ -205,7 +206,7 @@ def _bind_through_driver(
     tensors = [
         cuda_driver.TensorMap(next(views), next(copies))
         if isinstance(tensor, Descriptor)
-        else tensor and cuda_driver.Address()
+        else (None if tensor is None else cuda_driver.Address())
         for tensor in variant.tensors
     ]
     numbers = [

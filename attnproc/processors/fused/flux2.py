@@ -3,13 +3,18 @@
 from typing import Any
 
 import torch
-from diffusers.models.transformers.transformer_flux2 import Flux2AttnProcessor, Flux2ParallelSelfAttnProcessor
-from torch import Tensor
+from diffusers.models.transformers.transformer_flux2 import (
+    Flux2AttnProcessor,
+    Flux2ParallelSelfAttnProcessor,
+    Flux2SwiGLU,
+)
+from torch import Tensor, nn
 
 from attnproc.functional import attention
 from attnproc.processors.fused import flux
-from attnproc.processors.fused.parts import QK_NORMS, read_norms, read_rope
+from attnproc.processors.fused.parts import QK_NORMS, is_watched, read_norms, read_rope
 from attnproc.prologue import prologue
+from attnproc.swiglu import join_swiglu
 from attnproc_kernels.prologue import Stream
 
 
@@ -42,6 +47,7 @@ class Flux2ParallelProcessor(Flux2ParallelSelfAttnProcessor):
         device, backend = hidden_states.device, self.attnproc_backend
         if (
             not flux.is_usual(self, attention_mask, image_rotary_emb)
+            or not _is_stock_swiglu(attn.mlp_act_fn)
             or (norms := read_norms(attn, QK_NORMS, device)) is None
             or (rope := read_rope(image_rotary_emb, hidden_states.shape[1], device)) is None
         ):
@@ -57,8 +63,11 @@ class Flux2ParallelProcessor(Flux2ParallelSelfAttnProcessor):
         k = prologue(Stream(k, norms[1], rope), backend=backend)
         attended = attention(q, k, v, mask=attention_mask, backend=backend).flatten(2)
         del projected, qkv, q, k, v
-        mlp = attn.mlp_act_fn(mlp)
-        return attn.to_out(torch.cat([attended, mlp], -1))
+        return attn.to_out(join_swiglu(attended, mlp, backend))
+
+
+def _is_stock_swiglu(module: Any) -> bool:
+    return [type(part) for part in module.modules() if not is_watched(part)] == [Flux2SwiGLU, nn.SiLU]
 
 
 PROCESSORS = (Flux2Processor, Flux2ParallelProcessor)

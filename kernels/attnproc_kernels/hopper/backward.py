@@ -6,7 +6,7 @@ holds one side and streams the other past it, 64 tokens a step:
     a key tile     holds (K, V), streams (Q, dO) and gives dK and dV; its scores are transposed, [keys, queries]
     a query tile   holds (Q, dO), streams (K, V) and gives dQ
 
-Key tiles take longer and go first, so that the query tiles fill their last wave.
+Key tiles take longer and go first, so that the query tiles fill their last wave. `row_terms` runs before this.
 """
 
 from typing import Any, NamedTuple
@@ -152,31 +152,53 @@ def _transposed_tiles(s, pending_scores, v, step, C: gl.constexpr):
 
 
 @gluon.jit
-def _start_dk_dv(side, slot, weights, d_scores, dk, dv):
+def _start_dk_dv(side, slot, operands, dk, dv):
+    """What to wait for: the two products, and their operands, which must stay in their registers until then."""
+    weights, d_scores = operands
     pending_dv = warpgroup_mma(weights, matrix(side.second, slot), dv, is_async=True)
-    return warpgroup_mma(d_scores, matrix(side.first, slot), dk, is_async=True), pending_dv
+    return warpgroup_mma(d_scores, matrix(side.first, slot), dk, is_async=True), pending_dv, weights, d_scores
+
+
+@gluon.jit
+def _sweep_queries(s, k, v, start, end, C: gl.constexpr):
+    """(dK, dV), one step after another. Three consumers cover each other's waits."""
+    streamed, dk, dv = s.streamed, zeros(C.width), zeros(C.v_width)
+    for step in range(start, end):
+        slot = receive(streamed.ring, step)
+        operands = _transposed_tiles(s, start_product(k, matrix(streamed.first, slot), C.dim), v, step, C)
+        dk, dv, _, _ = warpgroup_mma_wait(0, deps=_start_dk_dv(streamed, slot, operands, dk, dv))
+        release(streamed.ring, step)
+    return dk, dv
+
+
+@gluon.jit
+def _sweep_queries_overlapped(s, k, v, start, end, C: gl.constexpr):
+    """(dK, dV) for two consumers. A step's scores queue up behind the products of the step before."""
+    streamed, dk, dv = s.streamed, zeros(C.width), zeros(C.v_width)
+    slot = receive(streamed.ring, start)
+    operands = _transposed_tiles(s, start_product(k, matrix(streamed.first, slot), C.dim), v, start, C)
+    for step in range(start + 1, end):
+        previous, slot = slot, receive(streamed.ring, step)
+        pending = _start_dk_dv(streamed, previous, operands, dk, dv)
+        pending_scores = start_product(k, matrix(streamed.first, slot), C.dim)
+        dk, dv, _, _ = warpgroup_mma_wait(1, deps=pending)
+        release(streamed.ring, step - 1)
+        operands = _transposed_tiles(s, pending_scores, v, step, C)
+    dk, dv, _, _ = warpgroup_mma_wait(0, deps=_start_dk_dv(streamed, slot, operands, dk, dv))
+    release(streamed.ring, end - 1)
+    return dk, dv
 
 
 @gluon.jit
 def _key_tile(s, tile, held, start, GROUP: gl.constexpr, C: gl.constexpr):
     """The loop needs no mask: whatever a masked key gives stays in that key's own row."""
-    layout, streamed = s.layout, s.streamed
+    layout = s.layout
     k, v = matrix(s.held.first, held), matrix(s.held.second, held)
-    dk, dv = zeros(C.width), zeros(C.v_width)
     end = start + layout.heads // layout.kv_heads * gl.cdiv(layout.queries, ROWS)
-    slot = receive(streamed.ring, start)
-    weights, d_scores = _transposed_tiles(s, start_product(k, matrix(streamed.first, slot), C.dim), v, start, C)
-    # The next scores queue up behind this step's dK and dV. There are no registers for dP until those are done.
-    for step in range(start + 1, end):
-        previous, slot = slot, receive(streamed.ring, step)
-        pending_dk, pending_dv = _start_dk_dv(streamed, previous, weights, d_scores, dk, dv)
-        pending_scores = start_product(k, matrix(streamed.first, slot), C.dim)
-        dk, dv, weights, d_scores = warpgroup_mma_wait(1, deps=[pending_dk, pending_dv, weights, d_scores])
-        release(streamed.ring, step - 1)
-        weights, d_scores = _transposed_tiles(s, pending_scores, v, step, C)
-    pending_dk, pending_dv = _start_dk_dv(streamed, slot, weights, d_scores, dk, dv)
-    dk, dv, weights, d_scores = warpgroup_mma_wait(0, deps=[pending_dk, pending_dv, weights, d_scores])
-    release(streamed.ring, end - 1)
+    if C.groups == 2:
+        dk, dv = _sweep_queries_overlapped(s, k, v, start, end, C)
+    else:
+        dk, dv = _sweep_queries(s, k, v, start, end, C)
 
     batch, kv_head, first = locate(tile, layout.keys, layout.kv_heads, C)
     first += GROUP * ROWS

@@ -148,6 +148,7 @@ def _attend(s, batch, done, GROUP: gl.constexpr, MODE: gl.constexpr, C: gl.const
 
     # Each turn starts the next tile's scores and the last tile's P V, and does the softmax while P V runs.
     for _ in range(1, key_tiles):
+        # Rounded here and not in the turn before: from Triton 3.8 on, a loop unpacks the 16-bit pairs that it carries.
         weights = as_operand(exact, q.dtype, C.v_width)
         first -= C.columns
         if C.masked:

@@ -1,6 +1,6 @@
 """Choose, compile and launch the Hopper kernels."""
 
-import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -26,14 +26,27 @@ for _kernel in (hopper_forward, hopper_backward, pack_row_terms):
 def _config(problem: Problem, backward: bool) -> Config:
     # The copy engine fills with zeros what lies past the head dim.
     width, v_width = (64 if dim <= 64 else 128 for dim in (problem.dim, problem.v_dim))
+    masked, narrow = problem.mask_dtype is not None, width == v_width == 64
+    config = functools.partial(
+        Config,
+        dim=problem.dim,
+        width=width,
+        v_dim=problem.v_dim,
+        v_width=v_width,
+        masked=masked,
+        training=problem.training,
+    )
     # At head dim 64 a third consumer fits the registers, and keeps the tensor cores fed while two do exponentials.
-    # In the forward pass its larger tiles lose that gain to a half-empty last wave, unless there are many waves.
-    narrow = width == v_width == 64
+    # The stages are what then fits shared memory.
+    if backward and narrow:
+        return config(groups=3, columns=64, stages=6, held_stages=2)
     if backward:
-        tiles = (3, 64, 6, 2) if narrow else (2, 64, 4, 1)
-    else:
-        tiles = (3 if problem.many_keys or problem.dim < 64 else 2, 128, 4, 2) if narrow else (2, 128, 2, 2)
-    return Config(*tiles, problem.dim, width, problem.v_dim, v_width, problem.mask_dtype is not None, problem.training)
+        return config(groups=2, columns=64, stages=4, held_stages=1)
+    if narrow:
+        # Going forward the larger tiles lose that gain to a half-empty last wave, unless the waves are many or the
+        # products even cheaper.
+        return config(groups=3 if problem.many_keys or problem.dim < 64 else 2, columns=128, stages=4, held_stages=2)
+    return config(groups=2, columns=128, stages=2, held_stages=2)
 
 
 class HopperKernels:
@@ -48,8 +61,8 @@ class HopperKernels:
             tensors = (Pointer(torch.bool), Pointer(torch.int32))
             self.variants["mask"] = Variant(pack_key_mask, tensors, MaskLayout, KEYS_A_PROGRAM)
 
-    def _variant(self, step: str, **tiles: Any) -> Variant:
-        config = dataclasses.replace(_config(self.problem, step == "backward"), **tiles)
+    def _variant(self, step: str) -> Variant:
+        config = _config(self.problem, step == "backward")
 
         def blocks(tokens: int, channels: int) -> Descriptor:
             return Descriptor(self.problem.dtype, (1, 1, tokens, channels), gl.NVMMASharedLayout(128, 16, rank=4))
@@ -92,7 +105,10 @@ class HopperKernels:
         terms_layout = TermsLayout(Strides.of(d_out), Strides.of(out), batch, heads, queries, layout.exponent)
         launch_terms = self.variants["terms"].bind(q.device, terms_shape[0], terms_layout)
         views = [*_by_head(q, k, v, d_out), _contiguous(terms_shape, torch.float32), *_by_head(*results)]
-        programs = min(layout.key_tiles + layout.tiles, self.card.multiprocessors)
+        # A block that can fetch its next tile ahead stays for several. Otherwise the hardware balances them better.
+        programs = layout.key_tiles + layout.tiles
+        if variant.config.held_stages > 1:
+            programs = min(programs, self.card.multiprocessors)
         launch = variant.bind(q.device, programs, layout, views)
         pack = self._bind_mask(mask, k)
 

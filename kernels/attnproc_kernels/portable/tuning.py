@@ -21,7 +21,7 @@ class Tiles(NamedTuple):
     stages: int
 
 
-# By padded head dim, for 16-bit types. Measured on an H100.
+# By padded head dim, for 16-bit types. For an H100, where these serve what the Hopper kernels do not.
 _HOPPER: dict[Pass, dict[int, Tiles]] = {
     "forward": {
         64: Tiles(64, 64, 4, 3),
