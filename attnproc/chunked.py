@@ -22,7 +22,7 @@ from torch import Tensor
 from attnproc_kernels.problem import LOG2_E, score_unit
 
 # The most (queries, keys, elements) in a tile. A CPU wants its tile in the cache; a GPU wants few, large launches.
-CPU_TILE = (512, 1024, 1 << 19)
+CPU_TILE = (1024, 1024, 1 << 20)
 GPU_TILE = (4096, 4096, 1 << 24)
 
 Index = tuple[slice, ...]
