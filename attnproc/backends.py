@@ -12,6 +12,7 @@ from attnproc_kernels.problem import FEW_KEYS, Kernels, Problem
 OLDEST_TRITON = (3, 6)
 MAX_DIM = 512
 HOPPER_MAX_DIM = 128
+CHUNKED_IS_FASTER = "is slower than chunked math in float32 above head dim 128"
 
 
 @dataclass(frozen=True)
@@ -128,3 +129,5 @@ def passed_over(backend: Backend, call: Call) -> Iterator[str]:
         yield 'Triton\'s interpreter is slow, so it serves only backend="triton"'
     elif backend.name == "hopper" and call.problem.few_keys:
         yield f"is slower than the portable kernels over {FEW_KEYS} keys or fewer"
+    elif call.problem.wide_float32:
+        yield CHUNKED_IS_FASTER

@@ -138,7 +138,8 @@ def _bind(
     elif explanation.refusals and q.device.type not in ("cpu", "meta"):
         cause = explanation.refusals["triton"][0]
         cure = 'Pass backend="chunked" to accept that, or go back to stock attention with attnproc.unpatch.'
-        fallback.warn_once(cause, f"using chunked math, which is right but slower. The kernel {cause}. {cure}")
+        if cause != backends.CHUNKED_IS_FASTER:
+            fallback.warn_once(cause, f"using chunked math, which is right but slower. The kernel {cause}. {cure}")
     if (selfcheck.CAPTURING,) not in explanation.refusals.values():
         if len(_bound) >= _MAX_LAYOUTS:
             _bound.clear()

@@ -75,11 +75,12 @@ def test_falling_back_on_a_gpu_warns_once_a_cause_with_the_cure():
     assert "dropout_p=0" in first and "float64" in second
 
 
-def test_chunked_math_is_silent_on_a_cpu_or_when_asked_for():
+def test_chunked_math_is_silent_on_a_cpu_when_asked_for_or_where_it_is_fastest():
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         attnproc.attention(*torch.randn(3, 1, 5, 2, 8))
         attnproc.attention(*torch.randn(3, 1, 5, 2, 8, device=DEVICE), backend="chunked")
+        attnproc.attention(*torch.randn(3, 1, 5, 1, 512, device=DEVICE))
     assert dispatch.backends_used() == {"chunked"}
 
 

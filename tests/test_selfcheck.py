@@ -23,12 +23,12 @@ def kernels_by_default(monkeypatch):
 
 @pytest.fixture
 def plant(monkeypatch):
-    """Replace the launches of the kernels whose names end in one of `names` with `fault(launch, tensors)`."""
+    """Replace the launches of the kernels whose names end in `name` with `fault(launch, tensors)`."""
 
-    def plant(names, fault):
+    def plant(name, fault):
         def bind(self, *arguments, stock=Variant.bind):
             launch = stock(self, *arguments)
-            return (lambda *tensors: fault(launch, tensors)) if self.kernel.__name__.endswith(names) else launch
+            return (lambda *tensors: fault(launch, tensors)) if self.kernel.__name__.endswith(name) else launch
 
         monkeypatch.setattr(Variant, "bind", bind)
 
@@ -58,9 +58,10 @@ def only_warning(function):
 
 
 @pytest.mark.parametrize("fault", [writes_nothing, loses_a_token, fails_to_launch])
-@pytest.mark.parametrize("names", [("forward",), ("backward", "dq"), ("backward", "dkv")], ids="-".join)
-def test_a_planted_fault_gives_the_right_result_and_one_warning(plant, names, fault):
-    plant(names, fault)
+@pytest.mark.parametrize("name", ["portable_forward", "portable_dq", "portable_dkv"])
+def test_a_planted_fault_gives_the_right_result_and_one_warning(plant, monkeypatch, name, fault):
+    monkeypatch.setattr(backends, "KERNEL_BACKENDS", backends.KERNEL_BACKENDS[-1:])
+    plant(name, fault)
     assert "set aside" in only_warning(lambda: [check(AUTO.case(queries=queries)) for queries in (30, 40)])
     assert dispatch.backends_used() == {"chunked"} and dispatch.failures()
 
@@ -68,17 +69,19 @@ def test_a_planted_fault_gives_the_right_result_and_one_warning(plant, names, fa
 def test_the_last_check_leaves_no_answer_for_a_kernel_that_writes_nothing(plant, monkeypatch):
     case = Target("triton", torch.float16).case(grads=())
     written = []
-    plant(("forward",), lambda launch, tensors: written.append(tensors[4]) or launch(*tensors))
+    plant("forward", lambda launch, tensors: written.append(tensors[4]) or launch(*tensors))
     run(case)
     dispatch.forget()
-    plant(("forward",), lambda launch, tensors: tensors[4].copy_(written[0]))
+    plant("forward", lambda launch, tensors: tensors[4].copy_(written[0]))
     with pytest.raises(dispatch.BackendRefused, match="self-check"):
         case.attend(case.q, case.k, case.v)
 
 
 @pytest.mark.hopper
-def test_the_portable_kernels_take_over_from_the_hopper_ones(plant):
-    plant(("hopper_backward",), loses_a_token)
+@pytest.mark.parametrize("fault", [writes_nothing, loses_a_token, fails_to_launch])
+@pytest.mark.parametrize("name", ["hopper_forward", "hopper_backward"])
+def test_the_portable_kernels_take_over_from_the_hopper_ones(plant, name, fault):
+    plant(name, fault)
     assert "the hopper kernel" in only_warning(lambda: check(AUTO.case()))
     assert dispatch.backends_used() == {"triton"}
 
@@ -107,7 +110,7 @@ def test_running_out_of_memory_is_an_error_and_no_verdict(plant):
             raise errors.pop()
         launch(*tensors)
 
-    plant(("forward",), once)
+    plant("forward", once)
     case = AUTO.case(grads=())
     with pytest.raises(torch.OutOfMemoryError):
         run(case)
@@ -144,7 +147,7 @@ def test_threads_share_one_check_and_keep_their_own_results(monkeypatch):
 
 
 def test_under_torch_compile_the_check_runs_inside_the_operator(plant):
-    plant(("forward",), loses_a_token)
+    plant("forward", loses_a_token)
     case = AUTO.case()
     compiled = torch.compile(case.attend, fullgraph=True, backend="aot_eager")
     assert "self-check" in only_warning(lambda: check(case, run(case, compiled)))

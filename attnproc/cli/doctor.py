@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from tqdm import tqdm
 
 from attnproc import backends, dispatch
@@ -139,7 +140,8 @@ def _check_model(name: str, device: torch.device, dtype: torch.dtype) -> Finding
         return [output.cpu(), torch.cat([gradient.flatten() for gradient in gradients]).cpu()]
 
     # Convolutions would round float32 to TF32, and turn a difference in the last bit into one in the tenth.
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+    # MATH, because cuDNN's attention is no oracle: in torch 2.11 it gives stock Flux gradients that are not finite.
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False), sdpa_kernel(SDPBackend.MATH):
         exact = passes(torch.float32, patched=False)
         stock_errors, errors = ([*map(relative_error, passes(dtype, patched), exact)] for patched in (False, True))
     return _judged(errors, [2 * error + TOLERANCES[dtype] for error in stock_errors])

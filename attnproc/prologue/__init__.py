@@ -8,9 +8,6 @@ from attnproc.functional import is_plain
 from attnproc.prologue import dispatch, ops, spec
 from attnproc_kernels.prologue import Stream
 
-# Whether torch.compile makes its own kernels from the specification. If not, it calls ours.
-COMPILE_SPEC = False
-
 
 def prologue(*streams: Stream, backend: str = "auto") -> Tensor:
     """The streams, normed and rotated, one after another along the tokens. The tables get no gradient."""
@@ -30,9 +27,7 @@ def prologue(*streams: Stream, backend: str = "auto") -> Tensor:
 
 def _is_for_plain_torch(stream: Stream) -> bool:
     return (
-        stream.norm.kind == "none"
-        or forward_ad._current_level >= 0  # An operator would drop a tangent without a word.
-        or (COMPILE_SPEC and torch.compiler.is_compiling())
+        stream.norm.kind == "none" or forward_ad._current_level >= 0  # An operator would drop a tangent without a word.
     )
 
 

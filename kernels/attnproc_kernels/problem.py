@@ -75,6 +75,11 @@ class Problem:
         """Elements in one load: 16 bytes, unless the head dims do not divide into those."""
         return math.gcd(16 // self.dtype.itemsize, self.dim, self.v_dim)
 
+    @property
+    def wide_float32(self) -> bool:
+        """As in an upcast VAE. Only the smallest tiles of such heads fit a multiprocessor."""
+        return self.dtype == torch.float32 and max(self.dim, self.v_dim) > 128
+
     def readable(self, x: Tensor) -> bool:
         """Whether the kernels can read x where it lies. Anything else is copied first."""
         strides = (stride for size, stride in zip(x.shape[:3], x.stride()[:3], strict=True) if size > 1)

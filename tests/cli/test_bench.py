@@ -57,7 +57,9 @@ def test_kernels_are_timed_and_checked(measure, section, name):
 
 
 @pytest.mark.parametrize(("against", "name"), [("flash", "sdxl-cross"), ("flex", "flux-joint-padded")])
-def test_other_kernels_get_the_same_problem(measure, against, name):
+def test_other_kernels_get_the_same_problem(measure, monkeypatch, against, name):
+    # These tests trace FlexAttention without generating its kernel, and its reference code cannot be captured.
+    monkeypatch.setattr(Stopwatch, "graphed", lambda self, call: call)
     assert measure("forward", name, against)["theirs"]["error"] < TOLERANCE
 
 

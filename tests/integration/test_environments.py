@@ -1,5 +1,7 @@
 """Fresh processes: what importing costs and adds, and machines that lack Triton or a C compiler."""
 
+import torch
+
 from tests.integration.common import run_python
 
 PATCHED_PIPELINES = """
@@ -24,10 +26,11 @@ def test_without_triton():
 
 
 def test_without_a_c_compiler(tmp_path):
-    """Triton builds its launchers with one, so on a GPU the kernels cannot start."""
+    """On NVIDIA cards the kernels start through the driver. On ROCm they need Triton's launcher, which needs one."""
     hidden = "import os; os.environ.pop('CC', None); os.environ.pop('TRITON_INTERPRET', None)"
     printed = run_python(hidden + PATCHED_PIPELINES, PATH=str(tmp_path), TRITON_CACHE_DIR=str(tmp_path))
-    assert printed.splitlines()[-1] == "chunked"
+    on_nvidia = torch.cuda.is_available() and not torch.version.hip
+    assert printed.splitlines()[-1] == ("triton" if on_nvidia else "chunked")
 
 
 def test_the_libraries_are_extended_when_the_program_imports_them():

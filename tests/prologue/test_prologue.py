@@ -146,16 +146,14 @@ def test_operators_pass_opcheck(device, options):
     torch.library.opcheck(ops.prologue_backward, arguments)
 
 
-@pytest.mark.parametrize("compile_spec", [False, True])
-def test_compiles_without_a_break_and_keeps_every_gradient(device, monkeypatch, launches, compile_spec):
-    monkeypatch.setattr("attnproc.prologue.COMPILE_SPEC", compile_spec)
+def test_compiles_without_a_break_and_keeps_every_gradient(device, launches):
     torch.compiler.reset()
     streams = [stream(device, rotated=0, affine=False), stream(device)]
     out = torch.compile(prologue, fullgraph=True, backend="aot_eager")(*streams, backend="triton")
     d_out = incoming(streams)
     results = out, *torch.autograd.grad(out, trainable(streams), d_out)
     torch.testing.assert_close(results, exact(streams, d_out), check_dtype=False, rtol=1e-5, atol=1e-5)
-    assert bool(launches) != compile_spec
+    assert launches
 
 
 def _off_by_a_token(launch):

@@ -62,7 +62,16 @@ def measure_lora(denoiser: Denoiser, dtype: torch.dtype, against: str, watch: St
         optimizer.zero_grad()
         return prediction.detach()
 
-    return _compare(train, stock, _patched_copy(stock), watch)
+    patched = _patched_copy(stock)
+    for block in getattr(stock, "single_transformer_blocks", ()):
+        block.attn.register_forward_hook(_pack_gradient)
+    return _compare(train, stock, patched, watch)
+
+
+def _pack_gradient(layer: Any, inputs: Any, output: Tensor) -> None:
+    """Let stock Flux train. Its two kinds of block give one shape of dO two layouts, and cuDNN then reads astray."""
+    if output.requires_grad:
+        output.register_hook(Tensor.contiguous)
 
 
 def measure_cold(denoiser: Denoiser, dtype: torch.dtype, against: str, watch: Stopwatch) -> dict[str, Any]:

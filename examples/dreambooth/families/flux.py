@@ -11,6 +11,12 @@ from examples.common.flags import refuse
 from examples.dreambooth.families.flow import Flow
 
 
+def _pack_gradient(layer: nn.Module, inputs: object, output: Tensor) -> None:
+    """Give stock attention its gradient in the double blocks' layout. With two, cuDNN in torch 2.11 crashes."""
+    if output.requires_grad:
+        output.register_hook(Tensor.contiguous)
+
+
 class Flux(Flow):
     clip_names = ("text_encoder",)
     defaults = Flow.defaults | {
@@ -24,6 +30,9 @@ class Flux(Flow):
         super().__init__(args, device, **components)
         if not self.denoiser.config.guidance_embeds:
             refuse(args, "on a model without guidance_embeds, such as FLUX.1-schnell", "guidance_scale")
+        if args.attention == "stock":
+            for block in self.denoiser.single_transformer_blocks:
+                block.attn.register_forward_hook(_pack_gradient)
 
     def embed(self, captions: list[str]) -> Text:
         length = self.args.max_sequence_length

@@ -38,7 +38,9 @@ class PortableKernels:
             "dkv": (portable_dkv, (*inputs, tokens, rows, rows, dkv, dkv)),
         }[step]
         # Triton's default for float32 is TF32, with 10 bits. Three such products restore the rest.
-        emulated = problem.dtype == torch.float32 and target is not None and target.backend == "cuda"
+        # Over longer sums the tensor cores' truncation would still show, so wide heads use plain float32.
+        on_nvidia = target is not None and target.backend == "cuda"
+        emulated = on_nvidia and problem.dtype == torch.float32 and not problem.wide_float32
         for tiles in tuning.candidates(step, problem, self.card):
             config = Config(
                 rows=tiles.streamed if step == "dkv" else tiles.held,
