@@ -1,6 +1,7 @@
 """Make the published tables and chart from benchmarks/h100.json: `python -m benchmarks.render`.
 
 A page asks for a table with a pair of lines, `<!-- begin NAME -->` and `<!-- end -->`. What lies between is replaced.
+A heading after the name is printed above the table, so that both are left out while nothing has been measured.
 """
 
 import math
@@ -21,7 +22,8 @@ PAGES = (Path("README.md"), Path("docs/benchmarks.md"))
 CHART = Path("docs/speedup.svg")
 
 KERNEL_NAMES = {"cudnn": "cuDNN", "flash": "FlashAttention-2", "efficient": "efficient", "flex": "FlexAttention"}
-MARKED = re.compile(r"(<!-- begin (\S+) -->\n).*?(<!-- end -->)", re.DOTALL)
+STEPS = {"step": "Eager", "compiled": "Compiled", "lora": "LoRA training"}
+MARKED = re.compile(r"(<!-- begin (\S+) ([^\n]*)-->\n).*?(<!-- end -->)", re.DOTALL)
 
 Column = Callable[[Case, Record], str]
 
@@ -34,7 +36,8 @@ def _select(results: Results, section: str, keep: Callable[[Case], bool] = lambd
 
 
 def _markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    return "".join(f"| {' | '.join(row)} |\n" for row in (header, ["---"] * len(header), *rows))
+    lines = [f"| {' | '.join(row)} |\n" for row in (header, ["---"] * len(header), *rows)]
+    return "".join(lines) if lines[2:] else ""
 
 
 def _table(records: Iterable[tuple[Case, Record]], labels: dict[str, Column], figures: dict[str, Column]) -> str:
@@ -131,11 +134,13 @@ def _title(name: str) -> str:
 
 
 def _headline(results: Results) -> str:
-    columns = [_speedups(results, section) for section in ("step", "compiled", "lora")]
+    columns = [_speedups(results, section) for section in STEPS]
     rows = (
-        [_title(name), *(f"{column[name]:.2f}×" if name in column else "" for column in columns)] for name in columns[0]
+        [_title(name), *(f"{column[name]:.2f}×" if name in column else "" for column in columns)]
+        for name in MODELS
+        if any(name in column for column in columns)
     )
-    return _markdown(["Model", "Eager step", "Compiled step", "LoRA step"], rows)
+    return _markdown(["Model", *STEPS.values()], rows)
 
 
 TABLES: dict[str, Callable[[Results], str]] = {
@@ -158,29 +163,40 @@ TABLES: dict[str, Callable[[Results], str]] = {
 
 
 def fill(page: str, results: Results) -> str:
-    return MARKED.sub(lambda match: f"{match[1]}\n{TABLES[match[2]](results)}\n{match[3]}", page)
+    def filled(match: re.Match[str]) -> str:
+        begin, name, heading, end = match.groups()
+        table = TABLES[name](results)
+        if table and heading:
+            table = f"{heading.strip()}\n\n{table}"
+        return f"{begin}\n{table}\n{end}" if table else begin + end
+
+    return MARKED.sub(filled, page)
 
 
 def chart(results: Results) -> str:
-    """A bar a model, from zero, with a line where stock is. It has its own background, for dark pages."""
-    speedups = _speedups(results, "step")
-    width, left, top, pitch = 680, 140, 84, 30
+    """A bar a step, from zero, with a line where stock is. It has its own background, for dark pages."""
+    speedups = {
+        f"{kind}: {_title(name)}": speedup
+        for section, kind in STEPS.items()
+        for name, speedup in _speedups(results, section).items()
+    }
+    width, left, top, pitch = 680, 220, 84, 30
     bottom = top + pitch * len(speedups)
     scale = (width - left - 60) / (math.ceil(max([1, *speedups.values()]) * 10) / 10)
     stock = left + scale
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {bottom + 16}" width="{width}" role="img"'
         ' font-family="system-ui, sans-serif" font-size="14" fill="#1f2328">',
-        "<title>Speedup of an eager denoising step over stock diffusers</title>",
+        "<title>Speedup of a step over stock diffusers</title>",
         '<rect width="100%" height="100%" rx="6" fill="#fff"/>',
-        '<text x="16" y="28" font-size="16" font-weight="600">Speedup of an eager denoising step</text>',
+        '<text x="16" y="28" font-size="16" font-weight="600">Speedup of a step</text>',
         f'<text x="16" y="48" font-size="12" fill="#59636e">{escape(results.hardware)}, bf16,'
         " random weights, large models cut to a few layers</text>",
     ]
-    for index, (name, speedup) in enumerate(speedups.items()):
+    for index, (label, speedup) in enumerate(speedups.items()):
         y, end = top + pitch * index, left + scale * speedup
         parts += [
-            f'<text x="{left - 10}" y="{y + 16}" text-anchor="end">{escape(_title(name))}</text>',
+            f'<text x="{left - 10}" y="{y + 16}" text-anchor="end">{escape(label)}</text>',
             f'<rect x="{left}" y="{y}" width="{end - left:.1f}" height="22" fill="#4493f8"/>',
             f'<text x="{max(end, stock) + 8:.1f}" y="{y + 16}" font-weight="600">{speedup:.2f}×</text>',
         ]

@@ -223,7 +223,7 @@ def write_readmes(path: Path) -> None:
     results = json.loads(path.read_text())
     if results["tiny"]:
         sys.exit(f"{path} holds a --tiny run, whose figures mean nothing.")
-    for example in ("dreambooth", "cogvideox_lora"):
+    for example in {example_of(case["name"]) for case in results["cases"]}:
         cases = [case for case in results["cases"] if example_of(case["name"]) == example]
         rows = [row(case) for case in cases if "steps" in case]
         failed = [f"{case['name']} in {case['precision']} failed its checks." for case in cases if case["problems"]]

@@ -38,6 +38,19 @@ def test_a_failure_stays_in_sight(results):
     assert "| flux | bf16 | failed |" in render.TABLES["step"](results)
 
 
+def test_a_partial_run_shows_what_it_has_and_no_empty_table(results):
+    results.records = {case: record for case, record in results.records.items() if case.section == "lora"}
+    assert "| Flux.1 |  |  | 1.25× |" in render.TABLES["headline"](results)
+    measured, unmeasured = (f"<!-- begin {name} ### Title -->\n<!-- end -->" for name in ("lora", "forward"))
+    assert "-->\n\n### Title\n\n| Name |" in render.fill(measured, results)
+    assert render.fill(unmeasured, results) == unmeasured
+
+
+def test_every_table_has_its_place_on_a_page():
+    pages = "".join((render.ROOT / page).read_text(encoding="utf-8") for page in render.PAGES)
+    assert sorted(match[2] for match in render.MARKED.finditer(pages)) == sorted(render.TABLES)
+
+
 def test_only_the_marked_text_is_replaced(results):
     page = (
         "Before\n<!-- begin machine -->\nstale\n<!-- end -->\nBetween\n<!-- begin headline -->\n<!-- end -->\nAfter\n"
@@ -53,10 +66,9 @@ def test_bars_start_at_zero(results):
     results.records[flux] = results.records[flux] | {"speedup": 0.625}
     bars = ElementTree.fromstring(render.chart(results)).findall("{*}rect[@x]")
     widths = sorted(float(bar.get("width")) for bar in bars)
-    assert len(bars) == 8 and widths[1] == pytest.approx(2 * widths[0], abs=0.2)
+    assert len(bars) == 14 and widths[1] == pytest.approx(2 * widths[0], abs=0.2)
 
 
-@pytest.mark.skipif(not (render.ROOT / render.RESULTS).exists(), reason="nothing is published")
 def test_the_published_figures_are_the_measured_ones():
     for path, text in render.render(render.ROOT).items():
         assert path.read_text(encoding="utf-8") == text, f"{path.name} is stale: run python -m benchmarks.render"
