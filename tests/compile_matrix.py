@@ -14,6 +14,7 @@ from pathlib import Path
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import get_ptxas
 
 from attnproc_kernels import cuda_driver, swiglu
 from attnproc_kernels.hopper.kernels import HopperKernels
@@ -79,7 +80,7 @@ def check_variant(variant, card):
 def ptxas_notes(compiled):
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "kernel.ptx").write_text(compiled.asm["ptx"])
-        command = [triton.knobs.nvidia.ptxas.path, "-v", "--gpu-name=sm_90a", "kernel.ptx"]
+        command = [get_ptxas(90).path, "-v", "--gpu-name=sm_90a", "kernel.ptx"]
         return subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
 
 
