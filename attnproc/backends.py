@@ -45,7 +45,7 @@ def _triton_absence() -> str | None:
 
 
 def interpreting() -> bool:
-    return _triton_absence() is None and importlib.import_module("attnproc_kernels.launch").INTERPRETING
+    return _triton_absence() is None and importlib.import_module("attnproc_kernels.interpreter").INTERPRETING
 
 
 def triton_refusals(device: torch.device, dtype: torch.dtype) -> Iterator[str]:

@@ -10,7 +10,7 @@ import torch
 
 import attnproc
 from attnproc import arguments, backends, dispatch
-from attnproc_kernels import launch
+from attnproc_kernels import interpreter, launch
 from attnproc_kernels.launch import Card, Variant
 from attnproc_kernels.portable import tuning
 from attnproc_kernels.portable.kernels import PortableKernels
@@ -50,7 +50,7 @@ def test_a_named_backend_raises_with_every_reason():
 
 @pytest.mark.parametrize("capability", [(6, 1), (7, 0), (7, 5)])
 def test_an_old_card_is_refused_before_anything_compiles(monkeypatch, capability):
-    monkeypatch.setattr(launch, "INTERPRETING", False)
+    monkeypatch.setattr(interpreter, "INTERPRETING", False)
     monkeypatch.setattr(torch.version, "hip", None)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "an old card")

@@ -11,7 +11,6 @@ where `layout` is a NamedTuple of run-time numbers, nested at will, and CONFIG i
 import dataclasses
 import functools
 import importlib
-import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NewType, get_type_hints
@@ -24,9 +23,8 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
 
 from attnproc_kernels import cuda_driver
+from attnproc_kernels.interpreter import INTERPRETING, interpret
 from attnproc_kernels.problem import DoesNotFit
-
-INTERPRETING: bool = triton.knobs.runtime.interpret
 
 Offset = NewType("Offset", int)
 """A 64-bit layout field. A plain int has 32 bits."""
@@ -126,7 +124,7 @@ class Variant:
         """
         target = Card.of(device).target
         if target is None:
-            return functools.partial(_interpret, self, programs, layout)
+            return functools.partial(interpret, self.kernel, programs, layout, self.config)
         if target.backend != "cuda":
             return _bind_through_triton(self, target, device, programs, layout)
         return _bind_through_driver(self, target, device, programs, layout, iter(views))
@@ -233,22 +231,3 @@ def _bind_through_triton(
 @functools.cache
 def _compile_for_device(variant: Variant, target: GPUTarget, device: torch.device) -> CompiledKernel:
     return _compile.__wrapped__(variant, target)
-
-
-_interpreter_lock = threading.Lock()
-
-
-def _interpret(variant: Variant, programs: int, layout: Any, *tensors: Tensor | None) -> None:
-    import numpy
-
-    # The interpreter keeps its state in globals, and numpy warns of the infinities that masking relies on.
-    with _interpreter_lock, numpy.errstate(all="ignore"):
-        variant.kernel[(programs,)](*(x if x is None else x.detach() for x in tensors), layout, variant.config)
-
-
-def _interpreted_range(*bounds: Any, **_: Any) -> range:
-    return range(*(bound.handle.data.item() if isinstance(bound, tl.tensor) else bound for bound in bounds))
-
-
-loop = _interpreted_range if INTERPRETING else tl.range
-"""`range` for a bound known only at run time, which Triton 3.6's interpreter cannot take under numpy 2.4."""

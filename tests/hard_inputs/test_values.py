@@ -1,11 +1,13 @@
 """Scores and values at the edges of what the dtypes hold."""
 
+import numpy
 import pytest
 import torch
 
 from tests.reference import (
     DEVICE,
     KEYS,
+    ON_GPU,
     TARGETS,
     Target,
     assert_rounds_to,
@@ -114,6 +116,21 @@ def test_scores_of_ten_billion_in_both_passes(target):
     results = check(case)
     assert_rounds_to(results["out"], case.v[:, winners])
     assert_rounds_to(results["dv"], torch.zeros_like(case.v).double().index_add_(1, winners, case.d_out.double()))
+
+
+@pytest.mark.skipif(ON_GPU, reason="only Triton's interpreter multiplies with numpy")
+@on(Target("triton", torch.float16), Target("triton", torch.float32))
+def test_huge_scores_in_whatever_order_numpy_sums(target, monkeypatch):
+    """Some BLAS builds sum a product's terms in an order that depends on its row. This one does so on every CPU."""
+    matmul = numpy.matmul
+
+    def uneven_matmul(a, b, **options):
+        product = matmul(a, b, **options)
+        product[::2] = matmul(a[::2, :5], b[:5], **options) + matmul(a[::2, 5:], b[5:], **options)
+        return product
+
+    monkeypatch.setattr(numpy, "matmul", uneven_matmul)
+    test_scores_of_ten_billion_in_both_passes(target)
 
 
 @pytest.mark.gpu

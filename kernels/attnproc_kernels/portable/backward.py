@@ -9,7 +9,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from attnproc_kernels.launch import Offset, loop
+from attnproc_kernels.interpreter import loop, score_dot
+from attnproc_kernels.launch import Offset
 from attnproc_kernels.portable.tile import (
     head_of,
     key_bounds,
@@ -35,7 +36,7 @@ def _add_to_dq(dq, held, k, v, mask, layout, batch, head, rows, start, C: tl.con
     columns = start + tl.arange(0, C.columns)
     k_tile = load_tokens(k, layout.k.token, columns, layout.keys, C.dim, C.width, EDGE)
     v_tile = load_tokens(v, layout.v.token, columns, layout.keys, C.v_dim, C.v_width, EDGE)
-    scores = tl.dot(q_tile, tl.trans(k_tile), input_precision=C.precision)
+    scores = score_dot(q_tile, tl.trans(k_tile), input_precision=C.precision)
     scores = masked(scores, mask, layout, batch, head, rows[:, None], columns[None, :], C, EDGE)
     weights = final_weights(scores, reference[:, None], log_total[:, None], layout.exponent)
     d_weights = tl.dot(d_out_tile, tl.trans(v_tile), input_precision=C.precision)
@@ -100,9 +101,9 @@ def portable_dkv(q, k, v, mask, d_out, stats, deltas, dk, dv, layout, C: tl.cons
             # Keys past the end need no mask: whatever they give stays in their own rows, which are not stored.
             if C.precision == "tf32x3":
                 # Its three products are not symmetric, and a huge score must have the very bits it had going forward.
-                scores = tl.trans(tl.dot(q_tile, tl.trans(k_tile), input_precision=C.precision))
+                scores = tl.trans(score_dot(q_tile, tl.trans(k_tile), input_precision=C.precision))
             else:
-                scores = tl.dot(k_tile, tl.trans(q_tile), input_precision=C.precision)
+                scores = score_dot(k_tile, tl.trans(q_tile), input_precision=C.precision)
             scores = masked(scores, mask, layout, batch, head, rows[None, :], columns[:, None], C, C.causal)
             weights = final_weights(scores, reference[None, :], log_total[None, :], layout.exponent)
             dv_tile = tl.dot(weights.to(d_out_tile.dtype), d_out_tile, dv_tile, input_precision=C.precision)

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from attnproc_kernels.launch import loop
+from attnproc_kernels.interpreter import loop, score_dot
 from attnproc_kernels.portable.tile import (
     head_of,
     key_bounds,
@@ -23,7 +23,7 @@ def _absorb(state, q_tile, k, v, mask, layout, batch, head, rows, start, C: tl.c
     columns = start + tl.arange(0, C.columns)
     k_tile = load_tokens(k, layout.k.token, columns, layout.keys, C.dim, C.width, EDGE)
     v_tile = load_tokens(v, layout.v.token, columns, layout.keys, C.v_dim, C.v_width, EDGE)
-    scores = tl.dot(q_tile, tl.trans(k_tile), input_precision=C.precision)
+    scores = score_dot(q_tile, tl.trans(k_tile), input_precision=C.precision)
     scores = masked(scores, mask, layout, batch, head, rows[:, None], columns[None, :], C, EDGE)
 
     new_highest = tl.maximum(highest, tl.max(scores, 1))
