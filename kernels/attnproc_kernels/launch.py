@@ -22,8 +22,7 @@ from torch import Tensor
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
 
-from attnproc_kernels import cuda_driver
-from attnproc_kernels.interpreter import INTERPRETING, interpret
+from attnproc_kernels import cuda_driver, interpreter
 from attnproc_kernels.problem import DoesNotFit
 
 Offset = NewType("Offset", int)
@@ -60,7 +59,7 @@ class Card:
     @staticmethod
     @functools.cache
     def of(device: torch.device) -> "Card":
-        if INTERPRETING:
+        if interpreter.INTERPRETING:
             return Card(None, 2**31, 4)
         gpu: Any = torch.cuda.get_device_properties(device)
         if torch.version.hip:
@@ -124,7 +123,7 @@ class Variant:
         """
         target = Card.of(device).target
         if target is None:
-            return functools.partial(interpret, self.kernel, programs, layout, self.config)
+            return functools.partial(interpreter.interpret, self.kernel, programs, layout, self.config)
         if target.backend != "cuda":
             return _bind_through_triton(self, target, device, programs, layout)
         return _bind_through_driver(self, target, device, programs, layout, iter(views))
