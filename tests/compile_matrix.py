@@ -49,9 +49,10 @@ PORTABLE = [
 HOPPER = [
     Problem(BF16, 64, 64, training=True),
     Problem(BF16, 128, 128, training=True),
-    Problem(BF16, 64, 64, many_keys=True),
+    Problem(BF16, 64, 64, tall_tiles=True),
+    Problem(BF16, 128, 128, torch.bool, tall_tiles=True),
     Problem(BF16, 128, 128, torch.bool, training=True),
-    Problem(FP16, 40, 40, torch.bool, many_keys=True, training=True),
+    Problem(FP16, 40, 40, torch.bool, tall_tiles=True, training=True),
     Problem(FP16, 72, 48, training=True),
 ]
 

@@ -15,6 +15,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a GPU")
     config.addinivalue_line("markers", "hopper: needs a GPU of compute capability 9.0")
+    config.addinivalue_line("markers", "tall_tiles: every shape gets the Hopper kernels' tall tiles")
 
 
 def pytest_runtest_setup(item):
@@ -34,6 +35,13 @@ def device():
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def tall_tiles(request):
+    if request.node.get_closest_marker("tall_tiles"):
+        request.getfixturevalue("fresh_dispatch")
+        request.getfixturevalue("monkeypatch").setattr("attnproc_kernels.problem.prefers_tall_tiles", lambda *_: True)
 
 
 @pytest.fixture

@@ -64,8 +64,14 @@ class Case:
 
 
 def on(*targets):
-    needs = {"hopper": pytest.mark.hopper}
-    values = [pytest.param(target, id=str(target), marks=needs.get(target.backend, ())) for target in targets]
+    """The Hopper kernels run twice, since few of the tests' shapes are large enough to get tall tiles by themselves."""
+    values = []
+    for target in targets:
+        if target.backend == "hopper":
+            values.append(pytest.param(target, id=str(target), marks=pytest.mark.hopper))
+            values.append(pytest.param(target, id=f"{target}-tall", marks=[pytest.mark.hopper, pytest.mark.tall_tiles]))
+        else:
+            values.append(pytest.param(target, id=str(target)))
     return pytest.mark.parametrize("target", values)
 
 

@@ -136,6 +136,25 @@ def test_fifty_lengths_share_one_variant(backend):
     assert launch._compile.cache_info().misses == compilations
 
 
+@pytest.mark.parametrize(
+    ("shape", "masked", "tall"),
+    [
+        ((2, 17776, 48, 64), False, True),  # CogVideoX: many waves
+        ((2, 333, 24, 64), False, True),  # SD3's text: one wave instead of two
+        ((2, 4096, 10, 64), False, False),  # SDXL: a fourth tall wave would be a third full
+        ((1, 4608, 24, 128), False, False),  # Flux
+        ((1, 4608, 24, 128), True, True),
+        ((2, 4096, 16, 72), False, True),  # PixArt
+        ((2, 1024, 8, 80), False, False),  # SD 1.5: one wave either way
+    ],
+    ids=str,
+)
+def test_tiles_are_as_tall_as_the_waves_favour(shape, masked, tall):
+    q = torch.empty(shape, device="meta")
+    mask = torch.empty(1, 1, 1, shape[1], dtype=torch.bool, device="meta") if masked else None
+    assert Problem.of(q, q, mask, False, 1.0, False).tall_tiles == tall
+
+
 @pytest.mark.parametrize("backend", backends.NAMES)
 @pytest.mark.parametrize("shape", [(1, arguments.MAX_TOKENS + 1, 1, 8), (2**10, 2**10, 2**9 + 1, 8)])
 def test_sizes_beyond_the_limits_are_refused_at_once(backend, shape):

@@ -19,8 +19,8 @@ from torch import Tensor
 LOG2_E = math.log2(math.e)
 # Up to here one tile holds every key, as in cross-attention over a prompt, and other tiles are faster.
 FEW_KEYS = 128
-# From here on, as in video, there are so many tiles that a half-empty last wave costs little, and larger ones win.
-MANY_KEYS = 8192
+# Those of an H100 SXM or an H200. Not read from the card, so that every Hopper card gives the same bits.
+_MULTIPROCESSORS = 132
 
 Forward = Callable[[Tensor, Tensor, Tensor, Tensor | None], tuple[Tensor, Tensor | None]]
 """(q, k, v, mask) -> (out, stats)"""
@@ -38,9 +38,18 @@ def score_unit(scale: float, mask: Tensor | None) -> float:
     return 1.0 if is_prescaled(scale, mask) else scale
 
 
+def prefers_tall_tiles(q: Tensor, masked: bool) -> bool:
+    """Whether the Hopper forward kernel ends sooner with 192 queries a tile than with 128, counting whole waves."""
+    batch, queries, heads, dim = q.shape
+    short, tall = (math.ceil(batch * heads * math.ceil(queries / rows) / _MULTIPROCESSORS) for rows in (128, 192))
+    # A tall wave does 1.5 times the work in less than 1.5 times the time, since a third consumer covers the others'
+    # waits. They wait longest behind a mask or a padded head dim.
+    return tall * (1.25 if masked or dim % 64 else 1.4) < short
+
+
 @dataclass(frozen=True)
 class Problem:
-    """Everything about a call that decides which code runs. Exact lengths, head counts and strides do not."""
+    """Everything about a call that decides which code runs. Lengths and head counts only choose the tiles."""
 
     dtype: torch.dtype
     dim: int
@@ -51,7 +60,7 @@ class Problem:
     causal: bool = False
     prescaled: bool = False
     few_keys: bool = False
-    many_keys: bool = False
+    tall_tiles: bool = False
     training: bool = False
 
     @classmethod
@@ -66,7 +75,7 @@ class Problem:
             causal=causal,
             prescaled=is_prescaled(scale, mask),
             few_keys=v.shape[1] <= FEW_KEYS,
-            many_keys=v.shape[1] > MANY_KEYS,
+            tall_tiles=prefers_tall_tiles(q, mask is not None),
             training=training,
         )
 

@@ -33,6 +33,7 @@ from attnproc_kernels.hopper.pipeline import (
     write_out,
     write_scalar,
 )
+from attnproc_kernels.hopper.row_sums import SHARES, add_rounded, new_eighths, shares_of, start_adding
 from attnproc_kernels.hopper.tile import ROWS, as_operand, by_row, locate, row_indices, start_product, zeros
 from attnproc_kernels.softmax import finite_or_zero, normalisers, relative_weights
 
@@ -58,6 +59,7 @@ class Shared(NamedTuple):
     rings: Any
     failed: Any  # each consumer's failed tile, or `layout.tiles` for none
     judged: Any  # a barrier: `failed` is complete
+    eighths: Any
     words: Any
     stats: Any
     layout: Any
@@ -111,26 +113,9 @@ def _weights(scores, reference, exponent, MODE: gl.constexpr):
 
 
 @gluon.jit
-def _add_halves(x):
-    """[64, n] to [64, n / 2], two bfloat16 sums an instruction."""
-    left, right = x.reshape([ROWS, 2, x.shape[1] // 2]).permute((0, 2, 1)).split()
-    return gl.inline_asm_elementwise("add.rn.bf16x2 $0, $1, $2;", "=r,r,r", [left, right], x.dtype, True, 2)
-
-
-@gluon.jit
-def _add_rounded(total, weights):
-    """Add up the weights as the tensor cores see them.
-
-    Under a FIXED reference a row's dominant weight is not exactly 1, and its rounding error cancels only if the sum
-    holds it too. Adding in fours first is cheaper than widening every weight, and keeps a lone dominant one intact.
-    """
-    fours = _add_halves(_add_halves(weights))
-    return total + gl.convert_layout(gl.sum(fours.to(gl.float32), 1), total.type.layout)
-
-
-@gluon.jit
 def _attend(s, batch, done, GROUP: gl.constexpr, MODE: gl.constexpr, C: gl.constexpr):
     """One consumer's 64 queries against every key: (sum of weight * v, reference, sum of weights)."""
+    SUM_BY_PRODUCT: gl.constexpr = MODE == FIXED and C.sum_by_product
     exponent = s.layout.exponent
     key_tiles = gl.cdiv(s.layout.keys, C.columns)
     step, first = done * key_tiles, (key_tiles - 1) * C.columns
@@ -142,7 +127,7 @@ def _attend(s, batch, done, GROUP: gl.constexpr, MODE: gl.constexpr, C: gl.const
     highest = gl.max(scores, 1)
     reference = finite_or_zero(highest)
     exact = _weights(scores, reference, exponent, MODE)
-    total = gl.zeros_like(highest) if MODE == FIXED else gl.sum(exact, 1)
+    shares = zeros(SHARES) if MODE == FIXED else shares_of(exact)
     weighted = zeros(C.v_width)
     v_slot = receive(s.rings.v, step)
 
@@ -155,9 +140,11 @@ def _attend(s, batch, done, GROUP: gl.constexpr, MODE: gl.constexpr, C: gl.const
             whole = is_whole(s.words, s.layout, batch, first, C)
         pending_scores = _start_scores(s, q, step + 1, C)
         pending = warpgroup_mma(weights, matrix(s.buffers.v, v_slot), weighted, is_async=True)
-        if MODE == FIXED:
-            total = _add_rounded(total, weights)
-        scores = warpgroup_mma_wait(1, deps=[pending_scores])
+        if SUM_BY_PRODUCT:
+            pending_shares = start_adding(shares, weights, s.eighths)
+        elif MODE == FIXED:
+            shares = add_rounded(shares, weights)
+        scores = warpgroup_mma_wait(2 if SUM_BY_PRODUCT else 1, deps=[pending_scores])
         release(s.rings.k, step + 1)
         if C.masked:
             if not whole:
@@ -171,10 +158,12 @@ def _attend(s, batch, done, GROUP: gl.constexpr, MODE: gl.constexpr, C: gl.const
                 shrink = gl.exp2(previous * exponent - reference * exponent)
         exact = _weights(scores, reference, exponent, MODE)
         if MODE != FIXED:
-            total = gl.fma(total, shrink, gl.sum(exact, 1))
+            shares = gl.fma(shares, by_row(shrink, shares), shares_of(exact))
         # Placed here, this wait also does the work of `keep_order`.
         v_slot = receive(s.rings.v, step + 1)
         weighted, weights = warpgroup_mma_wait(0, deps=[pending, weights])
+        if SUM_BY_PRODUCT:
+            shares = warpgroup_mma_wait(0, deps=[pending_shares])
         release(s.rings.v, step)
         if MODE != FIXED:
             weighted *= by_row(shrink, weighted)
@@ -183,11 +172,13 @@ def _attend(s, batch, done, GROUP: gl.constexpr, MODE: gl.constexpr, C: gl.const
     weights = as_operand(exact, q.dtype, C.v_width)
     pending = warpgroup_mma(weights, matrix(s.buffers.v, v_slot), weighted, is_async=True)
     release(s.rings.q, done * C.groups + GROUP)
-    if MODE == FIXED:
-        total = _add_rounded(total, weights)
+    if SUM_BY_PRODUCT:
+        shares = warpgroup_mma_wait(0, deps=[start_adding(shares, weights, s.eighths)])
+    elif MODE == FIXED:
+        shares = add_rounded(shares, weights)
     weighted, weights = warpgroup_mma_wait(0, deps=[pending, weights])
     release(s.rings.v, step)
-    return weighted, reference, total
+    return weighted, reference, gl.convert_layout(gl.sum(shares, 1), reference.type.layout)
 
 
 @gluon.jit
@@ -254,5 +245,7 @@ def hopper_forward(q, k, v, out, words, stats, layout, C: gl.constexpr):
     )
     rings = Rings(new_ring(C.held_stages * C.groups, 1), new_ring(C.stages, C.groups), new_ring(C.stages, C.groups))
     failed = gl.allocate_shared_memory(gl.int32, [C.groups, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-    shared = Shared(Each(q, k, v, out), buffers, rings, failed, new_barriers(1, C.groups), words, stats, layout)
+    judged = new_barriers(1, C.groups)
+    eighths = new_eighths(q.dtype, C.columns) if C.sum_by_product else None
+    shared = Shared(Each(q, k, v, out), buffers, rings, failed, judged, eighths, words, stats, layout)
     specialise(_consumer, _producer, shared, C)

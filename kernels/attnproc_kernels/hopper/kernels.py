@@ -42,11 +42,13 @@ def _config(problem: Problem, backward: bool) -> Config:
         return config(groups=3, columns=64, stages=6, held_stages=2)
     if backward:
         return config(groups=2, columns=64, stages=4, held_stages=1)
-    if narrow:
-        # Going forward the larger tiles lose that gain to a half-empty last wave, unless the waves are many or the
-        # products even cheaper.
-        return config(groups=3 if problem.many_keys or problem.dim < 64 else 2, columns=128, stages=4, held_stages=2)
-    return config(groups=2, columns=128, stages=2, held_stages=2)
+    if not problem.tall_tiles:
+        return config(groups=2, columns=128, stages=4 if narrow else 2, held_stages=2)
+    if narrow and not masked:
+        # Summing on the tensor cores pays only here. With two consumers, or wider heads, it is slower.
+        return config(groups=3, columns=128, stages=4, held_stages=2, sum_by_product=problem.dtype == torch.bfloat16)
+    # Three consumers have no registers for more keys beside a mask or a wide head.
+    return config(groups=3, columns=64, stages=8 if narrow else 4, held_stages=2 if narrow else 1)
 
 
 class HopperKernels:

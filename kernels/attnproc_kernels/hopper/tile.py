@@ -25,6 +25,7 @@ class Config:
     v_width: int
     masked: bool
     training: bool
+    sum_by_product: bool = False  # the tensor cores add up the forward pass's weights
 
 
 class Layout(NamedTuple):

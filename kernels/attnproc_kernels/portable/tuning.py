@@ -29,8 +29,8 @@ _HOPPER: dict[Pass, dict[int, Tiles]] = {
         256: Tiles(64, 64, 4, 2),
         512: Tiles(64, 64, 8, 1),
     },
-    "dq": {64: Tiles(128, 64, 8, 3), 128: Tiles(128, 64, 8, 3), 256: Tiles(64, 32, 4, 2), 512: Tiles(64, 32, 8, 1)},
-    "dkv": {64: Tiles(64, 64, 4, 3), 128: Tiles(128, 32, 8, 3), 256: Tiles(32, 32, 4, 2), 512: Tiles(16, 32, 4, 2)},
+    "dq": {64: Tiles(128, 64, 8, 3), 128: Tiles(128, 64, 8, 3), 256: Tiles(64, 64, 4, 2), 512: Tiles(64, 32, 8, 1)},
+    "dkv": {64: Tiles(64, 64, 4, 3), 128: Tiles(128, 32, 8, 3), 256: Tiles(32, 64, 8, 2), 512: Tiles(16, 32, 4, 2)},
 }
 # Not measured: sized so that the accumulators stay in registers and the buffers fit 99 KB.
 _OTHERS: dict[Pass, dict[int, Tiles]] = {
