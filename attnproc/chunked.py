@@ -21,9 +21,11 @@ from torch import Tensor
 
 from attnproc_kernels.problem import LOG2_E, score_unit
 
-# The most (queries, keys, elements) in a tile. A CPU wants its tile in the cache; a GPU wants few, large launches.
-CPU_TILE = (1024, 1024, 1 << 20)
+# The most (queries, keys, elements) in a tile. A GPU wants few, large launches. On a CPU the elements are per thread:
+# a thread that has a head to itself keeps its scores in its own cache from one operation to the next.
+CPU_TILE = (512, 512, 1 << 18)
 GPU_TILE = (4096, 4096, 1 << 24)
+WHOLE_ROWS_TILE = (256, 16384, 1 << 20)
 
 Index = tuple[slice, ...]
 
@@ -41,36 +43,62 @@ def forward(
     keep_stats: bool,
 ) -> tuple[Tensor, Tensor | None]:
     """The output, and the row statistics if they are wanted."""
+    plain = mask is None and not (causal or dropout_p or keep_stats)
+    if plain and q.is_cpu and q.numel() and 0 < k.shape[1] <= WHOLE_ROWS_TILE[1]:
+        return _forward_by_whole_rows(q, k, v, scale), None
     tiles = _Tiles(q, k, v, mask, causal, scale, dropout_p, seed)
     batch, queries, heads, _ = q.shape
     out = q.new_empty(batch, queries, heads, v.shape[3])
     stats = q.new_empty(2, batch, heads, queries, dtype=tiles.dtype) if keep_stats else None
 
     with _without_autocast(q):
-        for group, part in itertools.product(tiles.groups(), tiles.parts()):
-            rows = group + part
-            q_tile = tiles.load(q, rows)
-            # The maximum starts finite, so that a tile with every key masked gives exp2(-inf) and not NaN.
-            top = q_tile.new_full((*q_tile.shape[:-1], 1), torch.finfo(tiles.dtype).min)
-            total = torch.zeros_like(top)
-            acc = q_tile.new_zeros(*q_tile.shape[:-1], v.shape[3])
-
-            for keys in tiles.keys(rows):
-                columns = (*group, slice(None), keys)
-                scores = tiles.scores(q_tile, tiles.load(k, columns), rows, keys)
-                old_top, top = top, torch.maximum(top, scores.amax(-1, keepdim=True))
-                decay = tiles.exponents(old_top, top).exp2_()
-                weights = tiles.exponents(scores, top).exp2_()
-                total.mul_(decay).add_(weights.sum(-1, keepdim=True))
-                acc.mul_(decay).add_(tiles.dropout(weights, rows, keys) @ tiles.load(v, columns))
-
-            blind = total == 0
-            total.masked_fill_(blind, math.inf)
-            tiles.view(out)[rows] = acc.div_(total)
-            if stats is not None:
-                tiles.split_heads(stats[0, ..., None])[rows] = top.masked_fill_(blind, 0)
-                tiles.split_heads(stats[1, ..., None])[rows] = total.log2_()
+        for group in tiles.groups():
+            k_group, v_group = tiles.load(k, group), tiles.load(v, group)
+            for part in tiles.parts():
+                rows = group + part
+                acc, top, total = _sweep_keys(tiles, tiles.load(q, rows), k_group, v_group, rows)
+                blind = total == 0
+                tiles.view(out)[rows] = acc.div_(total.masked_fill_(blind, math.inf))
+                if stats is not None:
+                    tiles.split_heads(stats[0, ..., None])[rows] = top.masked_fill_(blind, 0)
+                    tiles.split_heads(stats[1, ..., None])[rows] = total.log2_()
     return out, stats
+
+
+def _forward_by_whole_rows(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+    """torch's softmax is one pass where the online one is five, but it keeps no statistics and takes no masked row."""
+    tiles = _Tiles(q, k, v, None, False, scale, 0.0, None, WHOLE_ROWS_TILE)
+    out = q.new_empty(*q.shape[:3], v.shape[3])
+    with _without_autocast(q):
+        for group in tiles.groups():
+            # [kv heads, rows, dim]: the heads that share keys are merely more rows.
+            queries, keys, values = (tiles.load(x, group).flatten(2, 3).flatten(0, 1) for x in (q, k, v))
+            keys = (keys * scale).mT.contiguous()
+            results = []
+            for rows in queries.split(tiles.steps[2] * tiles.steps[3], 1):
+                scores = torch.bmm(rows, keys, out=tiles.scratch(*rows.shape[:2], k.shape[1]))
+                results.append(torch.bmm(torch.softmax(scores, -1, out=scores), values))
+            place = tiles.view(out)[group]
+            place.copy_(torch.cat(results, 1).view(place.shape))
+    return out
+
+
+def _sweep_keys(tiles: "_Tiles", q_tile: Tensor, k: Tensor, v: Tensor, rows: Index) -> tuple[Tensor, Tensor, Tensor]:
+    """The online softmax of some rows: (sum of weight * v, highest score, sum of weights)."""
+    # The maximum starts finite, so that a tile with every key masked gives exp2(-inf) and not NaN.
+    top = q_tile.new_full((*q_tile.shape[:-1], 1), torch.finfo(tiles.dtype).min)
+    acc, total = q_tile.new_zeros(*q_tile.shape[:-1], v.shape[-1]), torch.zeros_like(top)
+    for keys in tiles.keys(rows):
+        scores = tiles.scores(q_tile, k[..., keys, :], rows, keys)
+        old_top, top = top, torch.maximum(top, scores.amax(-1, keepdim=True))
+        if keys.start:
+            decay = tiles.exponents(old_top, top).exp2_()
+            total *= decay
+            acc *= decay
+        weights = tiles.exponents(scores, top).exp2_()
+        total += weights.sum(-1, keepdim=True)
+        acc += tiles.dropout(weights, rows, keys) @ v[..., keys, :]
+    return acc, top, total
 
 
 @torch.no_grad()
@@ -96,7 +124,8 @@ def backward(
 
     with _without_autocast(q):
         for group in tiles.groups():
-            dk_sum, dv_sum = (t.new_zeros(tiles.view(t)[group].shape, dtype=tiles.dtype) for t in (k, v))
+            k_group, v_group = tiles.load(k, group), tiles.load(v, group)
+            dk_sum, dv_sum = torch.zeros_like(k_group), torch.zeros_like(v_group)
             for part in tiles.parts():
                 rows = group + part
                 q_tile, d_out_tile = tiles.load(q, rows), tiles.load(d_out, rows)
@@ -104,11 +133,10 @@ def backward(
                 dq_sum = torch.zeros_like(q_tile)
 
                 for keys in tiles.keys(rows):
-                    columns = (*group, slice(None), keys)
-                    k_tile = tiles.load(k, columns)
+                    k_tile, v_tile = k_group[..., keys, :], v_group[..., keys, :]
                     scores = tiles.scores(q_tile, k_tile, rows, keys)
                     weights = tiles.exponents(scores, tops[rows]).sub_(log_totals[rows]).exp2_()
-                    d_weights = tiles.dropout(d_out_tile @ tiles.load(v, columns).mT, rows, keys)
+                    d_weights = tiles.dropout(d_out_tile @ v_tile.mT, rows, keys)
                     d_scores = d_weights.sub_(delta).mul_(weights)
                     dq_sum += d_scores @ k_tile
                     _accumulate(dk_sum[..., keys, :], d_scores.mT @ q_tile)
@@ -135,6 +163,7 @@ class _Tiles:
         scale: float,
         dropout_p: float,
         seed: Tensor | None,
+        tile: tuple[int, int, int] | None = None,
     ) -> None:
         self.mask, self.causal, self.scale, self.dropout_p, self.seed = mask, causal, scale, dropout_p, seed
         self.unit = score_unit(scale, mask)
@@ -143,13 +172,16 @@ class _Tiles:
         _, keys, kv_heads, _ = k.shape
         self.shape = (batch, kv_heads, heads // max(kv_heads, 1), queries, keys)
 
-        most_queries, most_keys, elements = CPU_TILE if q.is_cpu else GPU_TILE
+        most_queries, most_keys, elements = tile or (CPU_TILE if q.is_cpu else GPU_TILE)
+        if q.is_cpu:
+            elements *= torch.get_num_threads()
         self.steps = [min(queries, most_queries), min(keys, most_keys)]
         # Short sequences leave room for several heads. Their slices of q, k and v have to fit as well as their scores.
         room = elements // math.prod(max(step, q.shape[3], v.shape[3], 1) for step in self.steps)
         for size in reversed(self.shape[:3]):
             self.steps.insert(0, min(size, room))
             room //= max(size, 1)
+        self._buffer = q.new_empty(math.prod(max(step, 1) for step in self.steps), dtype=self.dtype)
 
     def _cut(self, axis: int, end: int | None = None) -> list[slice]:
         end, step = self.shape[axis] if end is None else end, max(self.steps[axis], 1)
@@ -185,9 +217,13 @@ class _Tiles:
         # Contiguous, so that the bits of the result do not depend on the strides of the input.
         return self.view(tensor)[index].to(self.dtype).contiguous()
 
+    def scratch(self, *shape: int) -> Tensor:
+        """Room for a tile's scores, the same each time. Fresh memory would cost a CPU its page faults."""
+        return self._buffer[: math.prod(shape)].view(shape)
+
     def scores(self, q_tile: Tensor, k_tile: Tensor, rows: Index, keys: slice) -> Tensor:
-        """The masked scores, in multiples of `unit`."""
-        scores = q_tile @ k_tile.mT
+        """The masked scores, in multiples of `unit`. The next call overwrites them."""
+        scores = torch.matmul(q_tile, k_tile.mT, out=self.scratch(*q_tile.shape[:-1], k_tile.shape[-2]))
         if self.unit != self.scale:
             scores *= self.scale
         if self.mask is not None:

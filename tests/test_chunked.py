@@ -1,5 +1,6 @@
 """What only chunked math does: any cut into tiles, the row statistics that all backends share, and dropout."""
 
+import functools
 import math
 
 import pytest
@@ -89,3 +90,13 @@ def test_a_call_without_dropout_leaves_the_generator_alone():
     state = generator.get_rng_state()
     assert_same_bits(run(case), run(case))
     assert torch.equal(generator.get_rng_state(), state)
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("grads", [(), ("q", "k", "v")], ids=["inference", "training"])
+@pytest.mark.parametrize("options", [{}, {"causal": True}, {"scale": -0.2}], ids=str)
+def test_any_number_of_threads_shares_out_the_heads(request, threads, grads, options):
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(threads)
+    case = FLOAT32.case(2, 530, 1100, heads=4, kv_heads=2, dim=8, v_dim=16, grads=grads, **options)
+    check(case.but(**{name: getattr(case, name).cpu() for name in ("q", "k", "v", "d_out")}))

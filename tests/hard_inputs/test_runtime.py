@@ -164,7 +164,7 @@ def test_memory_grows_no_more_than_linearly(target):
 )
 def test_the_fallback_stays_inside_a_fixed_budget(target, shape):
     case = target.case(*shape, dim=8)
-    budget = 2**29 if ON_GPU else 2**24
+    budget = 2**29 if ON_GPU else 2**23 * torch.get_num_threads()
     # The output and dQ, with the statistics; dK and dV, with their float32 sums.
     results = 3 * case.q.nbytes + 4 * case.k.nbytes
     assert peak_memory(lambda: run(case)) <= results + budget
