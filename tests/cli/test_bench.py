@@ -1,5 +1,7 @@
+import gc
 import json
 import time
+import weakref
 from dataclasses import replace
 from functools import partial
 from unittest import mock
@@ -278,3 +280,17 @@ def test_the_default_suits_the_machine(monkeypatch, capsys, gpu, sections):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: gpu)
     assert main(["bench", "--list"]) == 0
     assert {line.split()[0] for line in capsys.readouterr().out.splitlines()} == sections
+
+
+def test_garbage_freed_during_a_call_does_not_lower_its_peak(monkeypatch):
+    cycle = mock.Mock()
+    cycle.itself, garbage = cycle, weakref.ref(cycle)
+
+    def allocated():
+        return 1000 if garbage() else 0
+
+    monkeypatch.setattr(torch.cuda, "reset_peak_memory_stats", lambda: None)
+    monkeypatch.setattr(torch.cuda, "memory_allocated", allocated)
+    monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda: allocated() + 64)
+    del cycle
+    assert Stopwatch(torch.device("cuda"), 1).peak_memory(gc.collect) == 64

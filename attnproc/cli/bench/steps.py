@@ -133,7 +133,6 @@ def _compare(step: Callable[[Any], Tensor], stock: Any, patched: Any, watch: Sto
     difference = relative_error(ours(), theirs())
     if not math.isfinite(difference):
         raise ArithmeticError("the stock or the patched model's output is not finite")
-    gc.collect()  # garbage that was freed in the middle of a step would lower its peak
     memory = watch.peak_memory(theirs), watch.peak_memory(ours)
     result = watch.compare(theirs, ours)
     result["theirs"]["memory"], result["ours"]["memory"] = memory

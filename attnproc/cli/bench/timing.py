@@ -1,5 +1,6 @@
 """How two callables are compared: in alternation, so that both meet a card at the same heat and power limit."""
 
+import gc
 import statistics
 import time
 from collections.abc import Callable
@@ -67,6 +68,7 @@ class Stopwatch:
         """The most bytes that a warm call holds at once, its result included. Only a GPU counts them."""
         if self.device.type != "cuda":
             return None
+        gc.collect()  # garbage that was freed in the middle of the call would lower its peak
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
         call()
