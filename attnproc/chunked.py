@@ -25,7 +25,7 @@ from attnproc_kernels.problem import LOG2_E, score_unit
 # a thread that has a head to itself keeps its scores in its own cache from one operation to the next.
 CPU_TILE = (512, 512, 1 << 18)
 GPU_TILE = (4096, 4096, 1 << 24)
-WHOLE_ROWS_TILE = (256, 16384, 1 << 20)
+WHOLE_ROWS_TILE = (256, 4096, 1 << 20)
 
 Index = tuple[slice, ...]
 
@@ -52,16 +52,14 @@ def forward(
     stats = q.new_empty(2, batch, heads, queries, dtype=tiles.dtype) if keep_stats else None
 
     with _without_autocast(q):
-        for group in tiles.groups():
-            k_group, v_group = tiles.load(k, group), tiles.load(v, group)
-            for part in tiles.parts():
-                rows = group + part
-                acc, top, total = _sweep_keys(tiles, tiles.load(q, rows), k_group, v_group, rows)
-                blind = total == 0
-                tiles.view(out)[rows] = acc.div_(total.masked_fill_(blind, math.inf))
-                if stats is not None:
-                    tiles.split_heads(stats[0, ..., None])[rows] = top.masked_fill_(blind, 0)
-                    tiles.split_heads(stats[1, ..., None])[rows] = total.log2_()
+        for group, part in itertools.product(tiles.groups(), tiles.parts()):
+            rows = group + part
+            acc, top, total = _sweep_keys(tiles, tiles.load(q, rows), k, v, rows)
+            blind = total == 0
+            tiles.view(out)[rows] = acc.div_(total.masked_fill_(blind, math.inf))
+            if stats is not None:
+                tiles.split_heads(stats[0, ..., None])[rows] = top.masked_fill_(blind, 0)
+                tiles.split_heads(stats[1, ..., None])[rows] = total.log2_()
     return out, stats
 
 
@@ -69,17 +67,18 @@ def _forward_by_whole_rows(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Ten
     """torch's softmax is one pass where the online one is five, but it keeps no statistics and takes no masked row."""
     tiles = _Tiles(q, k, v, None, False, scale, 0.0, None, WHOLE_ROWS_TILE)
     out = q.new_empty(*q.shape[:3], v.shape[3])
+
+    def load(tensor: Tensor, index: Index) -> Tensor:
+        """As [kv heads, rows, dim]: the heads that share keys are merely more rows."""
+        return tiles.load(tensor, index).flatten(2, 3).flatten(0, 1)
+
     with _without_autocast(q):
         for group in tiles.groups():
-            # [kv heads, rows, dim]: the heads that share keys are merely more rows.
-            queries, keys, values = (tiles.load(x, group).flatten(2, 3).flatten(0, 1) for x in (q, k, v))
-            keys = (keys * scale).mT.contiguous()
-            results = []
-            for rows in queries.split(tiles.steps[2] * tiles.steps[3], 1):
-                scores = torch.bmm(rows, keys, out=tiles.scratch(*rows.shape[:2], k.shape[1]))
-                results.append(torch.bmm(torch.softmax(scores, -1, out=scores), values))
-            place = tiles.view(out)[group]
-            place.copy_(torch.cat(results, 1).view(place.shape))
+            keys, values = (load(k, group) * scale).mT.contiguous(), load(v, group)
+            for part in tiles.parts():
+                queries, place = load(q, group + part), tiles.view(out)[group + part]
+                scores = torch.bmm(queries, keys, out=tiles.scratch(*queries.shape[:2], k.shape[1]))
+                place.copy_(torch.bmm(torch.softmax(scores, -1, out=scores), values).view(place.shape))
     return out
 
 
@@ -89,7 +88,7 @@ def _sweep_keys(tiles: "_Tiles", q_tile: Tensor, k: Tensor, v: Tensor, rows: Ind
     top = q_tile.new_full((*q_tile.shape[:-1], 1), torch.finfo(tiles.dtype).min)
     acc, total = q_tile.new_zeros(*q_tile.shape[:-1], v.shape[-1]), torch.zeros_like(top)
     for keys in tiles.keys(rows):
-        scores = tiles.scores(q_tile, k[..., keys, :], rows, keys)
+        scores = tiles.scores(q_tile, tiles.load_keys(k, rows, keys), rows, keys)
         old_top, top = top, torch.maximum(top, scores.amax(-1, keepdim=True))
         if keys.start:
             decay = tiles.exponents(old_top, top).exp2_()
@@ -97,7 +96,7 @@ def _sweep_keys(tiles: "_Tiles", q_tile: Tensor, k: Tensor, v: Tensor, rows: Ind
             acc *= decay
         weights = tiles.exponents(scores, top).exp2_()
         total += weights.sum(-1, keepdim=True)
-        acc += tiles.dropout(weights, rows, keys) @ v[..., keys, :]
+        acc += tiles.dropout(weights, rows, keys) @ tiles.load_keys(v, rows, keys)
     return acc, top, total
 
 
@@ -124,8 +123,7 @@ def backward(
 
     with _without_autocast(q):
         for group in tiles.groups():
-            k_group, v_group = tiles.load(k, group), tiles.load(v, group)
-            dk_sum, dv_sum = torch.zeros_like(k_group), torch.zeros_like(v_group)
+            dk_sum, dv_sum = (t.new_zeros(tiles.view(t)[group].shape, dtype=tiles.dtype) for t in (k, v))
             for part in tiles.parts():
                 rows = group + part
                 q_tile, d_out_tile = tiles.load(q, rows), tiles.load(d_out, rows)
@@ -133,7 +131,7 @@ def backward(
                 dq_sum = torch.zeros_like(q_tile)
 
                 for keys in tiles.keys(rows):
-                    k_tile, v_tile = k_group[..., keys, :], v_group[..., keys, :]
+                    k_tile, v_tile = tiles.load_keys(k, rows, keys), tiles.load_keys(v, rows, keys)
                     scores = tiles.scores(q_tile, k_tile, rows, keys)
                     weights = tiles.exponents(scores, tops[rows]).sub_(log_totals[rows]).exp2_()
                     d_weights = tiles.dropout(d_out_tile @ v_tile.mT, rows, keys)
@@ -216,6 +214,10 @@ class _Tiles:
     def load(self, tensor: Tensor, index: Index) -> Tensor:
         # Contiguous, so that the bits of the result do not depend on the strides of the input.
         return self.view(tensor)[index].to(self.dtype).contiguous()
+
+    def load_keys(self, tensor: Tensor, rows: Index, keys: slice) -> Tensor:
+        """The run of k or v that belongs to these rows' group."""
+        return self.load(tensor, (*rows[:2], slice(None), keys))
 
     def scratch(self, *shape: int) -> Tensor:
         """Room for a tile's scores, the same each time. Fresh memory would cost a CPU its page faults."""

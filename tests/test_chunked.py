@@ -1,6 +1,5 @@
 """What only chunked math does: any cut into tiles, the row statistics that all backends share, and dropout."""
 
-import functools
 import math
 
 import pytest
@@ -16,6 +15,10 @@ FLOAT32 = Target("chunked", torch.float32)
 def cut_into(monkeypatch, tile):
     for name in "CPU_TILE", "GPU_TILE":
         monkeypatch.setattr(chunked, name, tile)
+
+
+def on_the_cpu(case):
+    return case.but(**{name: getattr(case, name).cpu() for name in ("q", "k", "v", "d_out")})
 
 
 def weights_after_dropout(p, batch=2, queries=200, keys=128, heads=4):
@@ -95,8 +98,19 @@ def test_a_call_without_dropout_leaves_the_generator_alone():
 @pytest.mark.parametrize("threads", [1, 3])
 @pytest.mark.parametrize("grads", [(), ("q", "k", "v")], ids=["inference", "training"])
 @pytest.mark.parametrize("options", [{}, {"causal": True}, {"scale": -0.2}], ids=str)
-def test_any_number_of_threads_shares_out_the_heads(request, threads, grads, options):
-    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
-    torch.set_num_threads(threads)
-    case = FLOAT32.case(2, 530, 1100, heads=4, kv_heads=2, dim=8, v_dim=16, grads=grads, **options)
-    check(case.but(**{name: getattr(case, name).cpu() for name in ("q", "k", "v", "d_out")}))
+def test_any_number_of_threads_shares_out_the_heads(set_threads, threads, grads, options):
+    set_threads(threads)
+    check(on_the_cpu(FLOAT32.case(2, 530, 1100, heads=4, kv_heads=2, dim=8, v_dim=16, grads=grads, **options)))
+
+
+@pytest.mark.parametrize("heads_a_tile", [0, 1, 2, 3, 6, 12])
+def test_any_cut_into_whole_rows_is_right(monkeypatch, set_threads, heads_a_tile):
+    set_threads(1)
+    monkeypatch.setattr(chunked, "WHOLE_ROWS_TILE", (4, 11, 44 * heads_a_tile))
+    check(on_the_cpu(FLOAT32.case(3, 9, 11, heads=6, kv_heads=2, dim=4, v_dim=3, grads=())))
+
+
+@pytest.mark.parametrize(("keys", "dim"), [(4096, 8), (4096, 512), (4097, 8), (16_384, 8), (16_385, 8)])
+def test_inference_on_one_thread_takes_long_rows_and_wide_heads(set_threads, keys, dim):
+    set_threads(1)
+    check(on_the_cpu(FLOAT32.case(1, 260, keys, dim=dim, grads=())))

@@ -162,9 +162,24 @@ def test_memory_grows_no_more_than_linearly(target):
     else [(1, 12_416, 12_416, 1), (1, 124_160, 600, 1), (1, 600, 124_160, 1), (16, 256, 256, 16)],
     ids=str,
 )
-def test_the_fallback_stays_inside_a_fixed_budget(target, shape):
+def test_the_fallback_stays_inside_a_fixed_budget(set_threads, target, shape):
+    set_threads(2)
     case = target.case(*shape, dim=8)
-    budget = 2**29 if ON_GPU else 2**23 * torch.get_num_threads()
+    budget = 2**29 if ON_GPU else 2**24
     # The output and dQ, with the statistics; dK and dV, with their float32 sums.
     results = 3 * case.q.nbytes + 4 * case.k.nbytes
     assert peak_memory(lambda: run(case)) <= results + budget
+
+
+@on(Target("chunked", torch.bfloat16), Target("chunked", torch.float32))
+@pytest.mark.parametrize("grads", [(), ("q", "k", "v")], ids=["inference", "training"])
+@pytest.mark.parametrize("axis", ["queries", "keys"])
+def test_the_fallback_copies_no_more_of_a_longer_input(target, grads, axis):
+    def beyond_the_results(tokens):
+        case = target.case(**{"queries": 8, "keys": 8, axis: tokens}, heads=2, grads=grads)
+        results = case.q.nbytes
+        if grads:  # dQ and two statistics a query; dK and dV, with their float32 sums.
+            results += case.q.nbytes + 8 * case.q[..., 0].numel() + 2 * (case.k.nbytes + 4 * case.k.numel())
+        return peak_memory(lambda: run(case)) - results
+
+    assert beyond_the_results(124_160) <= beyond_the_results(12_416) + (2**23 if ON_GPU else 0)
