@@ -26,8 +26,12 @@ from attnproc_kernels.problem import LOG2_E, score_unit
 CPU_TILE = (512, 512, 1 << 18)
 GPU_TILE = (4096, 4096, 1 << 24)
 WHOLE_ROWS_TILE = (256, 4096, 1 << 20)
+# The most elements in the float32 sum of dK, or of dV: one head of 131,072 keys at dim 128. The keys beyond it have
+# their weights rebuilt twice, which makes seven products of five.
+KEY_SUM = 1 << 24
 
 Index = tuple[slice, ...]
+_ALL = slice(None)
 
 
 @torch.no_grad()
@@ -121,30 +125,39 @@ def backward(
     d_mask = mask.new_zeros(mask.shape, dtype=tiles.dtype) if mask is not None and mask_grad else None
     tops, log_totals = (tiles.split_heads(statistic[..., None]) for statistic in stats)
 
-    with _without_autocast(q):
-        for group in tiles.groups():
-            dk_sum, dv_sum = (t.new_zeros(tiles.view(t)[group].shape, dtype=tiles.dtype) for t in (k, v))
-            for part in tiles.parts():
-                rows = group + part
-                q_tile, d_out_tile = tiles.load(q, rows), tiles.load(d_out, rows)
-                delta = (d_out_tile * tiles.load(out, rows)).sum(-1, keepdim=True)
-                dq_sum = torch.zeros_like(q_tile)
+    def sweep(group: Index, span: slice) -> None:
+        """dK and dV of one span of keys. The first span's sweep goes on through all keys, for dQ and the mask."""
+        first, owned = span.start == 0, (*group, _ALL, span)
+        dk_sum, dv_sum = (t.new_zeros(tiles.view(t)[owned].shape, dtype=tiles.dtype) for t in (k, v))
+        for part in tiles.parts():
+            rows = group + part
+            q_tile, d_out_tile = tiles.load(q, rows), tiles.load(d_out, rows)
+            delta = (d_out_tile * tiles.load(out, rows)).sum(-1, keepdim=True)
+            dq_sum = torch.zeros_like(q_tile)
 
-                for keys in tiles.keys(rows):
-                    k_tile, v_tile = tiles.load_keys(k, rows, keys), tiles.load_keys(v, rows, keys)
-                    scores = tiles.scores(q_tile, k_tile, rows, keys)
-                    weights = tiles.exponents(scores, tops[rows]).sub_(log_totals[rows]).exp2_()
-                    d_weights = tiles.dropout(d_out_tile @ v_tile.mT, rows, keys)
-                    d_scores = d_weights.sub_(delta).mul_(weights)
+            for keys in tiles.keys(rows, _ALL if first else span):
+                k_tile, v_tile = tiles.load_keys(k, rows, keys), tiles.load_keys(v, rows, keys)
+                scores = tiles.scores(q_tile, k_tile, rows, keys)
+                weights = tiles.exponents(scores, tops[rows]).sub_(log_totals[rows]).exp2_()
+                d_weights = tiles.dropout(d_out_tile @ v_tile.mT, rows, keys)
+                d_scores = d_weights.sub_(delta).mul_(weights)
+                if first:
                     dq_sum += d_scores @ k_tile
-                    _accumulate(dk_sum[..., keys, :], d_scores.mT @ q_tile)
-                    _accumulate(dv_sum[..., keys, :], tiles.dropout(weights, rows, keys).mT @ d_out_tile)
                     if d_mask is not None:
                         _accumulate(tiles.view_mask(d_mask, rows, keys), d_scores)
+                if keys.start < span.stop:
+                    within = slice(keys.start - span.start, keys.stop - span.start)
+                    _accumulate(dk_sum[..., within, :], d_scores.mT @ q_tile)
+                    _accumulate(dv_sum[..., within, :], tiles.dropout(weights, rows, keys).mT @ d_out_tile)
 
+            if first:
                 tiles.view(dq)[rows] = dq_sum.mul_(scale)
-            tiles.view(dk)[group] = dk_sum.mul_(scale)
-            tiles.view(dv)[group] = dv_sum
+        tiles.view(dk)[owned] = dk_sum.mul_(scale)
+        tiles.view(dv)[owned] = dv_sum
+
+    with _without_autocast(q):
+        for group, span in itertools.product(tiles.groups(), tiles.spans(max(k.shape[3], v.shape[3]))):
+            sweep(group, span)
     return dq, dk, dv, None if mask is None or d_mask is None else d_mask.to(mask.dtype)
 
 
@@ -181,9 +194,9 @@ class _Tiles:
             room //= max(size, 1)
         self._buffer = q.new_empty(math.prod(max(step, 1) for step in self.steps), dtype=self.dtype)
 
-    def _cut(self, axis: int, end: int | None = None) -> list[slice]:
-        end, step = self.shape[axis] if end is None else end, max(self.steps[axis], 1)
-        return [slice(start, min(start + step, end)) for start in range(0, end, step)]
+    def _cut(self, axis: int, places: range | None = None) -> list[slice]:
+        places, step = range(self.shape[axis]) if places is None else places, max(self.steps[axis], 1)
+        return [slice(start, min(start + step, places.stop)) for start in places[::step]]
 
     def groups(self) -> Iterator[Index]:
         """Runs of (samples, kv heads). No two share a key."""
@@ -193,9 +206,16 @@ class _Tiles:
         """Runs of (heads, queries) within a group."""
         return itertools.product(self._cut(2), self._cut(3))
 
-    def keys(self, rows: Index) -> list[slice]:
+    def spans(self, dim: int) -> list[slice]:
+        """Whole runs of keys, as many at a time as a group can sum gradients for. With no keys there is still one."""
+        samples, kv_heads, _, _, run = (max(step, 1) for step in self.steps)
+        length = run * max(KEY_SUM // (samples * kv_heads * run * max(dim, 1)), 1)
+        return [slice(start, start + length) for start in range(0, max(self.shape[4], 1), length)]
+
+    def keys(self, rows: Index, span: slice = _ALL) -> list[slice]:
         """Runs of the keys that these rows may see."""
-        return self._cut(4, min(rows[3].stop, self.shape[4]) if self.causal else None)
+        visible = min(rows[3].stop, self.shape[4]) if self.causal else self.shape[4]
+        return self._cut(4, range(visible)[span])
 
     def split_heads(self, tensor: Tensor) -> Tensor:
         """[batch, heads, ...] as [batch, kv heads, heads in a group, ...], with 1 where it broadcasts."""
@@ -207,9 +227,7 @@ class _Tiles:
 
     def view_mask(self, mask: Tensor, rows: Index, keys: slice) -> Tensor:
         mask = self.split_heads(mask)
-        return mask[
-            tuple(run if size > 1 else slice(None) for run, size in zip((*rows, keys), mask.shape, strict=True))
-        ]
+        return mask[tuple(run if size > 1 else _ALL for run, size in zip((*rows, keys), mask.shape, strict=True))]
 
     def load(self, tensor: Tensor, index: Index) -> Tensor:
         # Contiguous, so that the bits of the result do not depend on the strides of the input.
@@ -217,7 +235,7 @@ class _Tiles:
 
     def load_keys(self, tensor: Tensor, rows: Index, keys: slice) -> Tensor:
         """The run of k or v that belongs to these rows' group."""
-        return self.load(tensor, (*rows[:2], slice(None), keys))
+        return self.load(tensor, (*rows[:2], _ALL, keys))
 
     def scratch(self, *shape: int) -> Tensor:
         """Room for a tile's scores, the same each time. Fresh memory would cost a CPU its page faults."""

@@ -37,6 +37,22 @@ def test_any_cut_into_tiles_is_right(monkeypatch, heads_a_tile, causal, mask_sha
     check(FLOAT32.case(3, 9, 11, heads=6, kv_heads=2, dim=4, v_dim=3, **options))
 
 
+@pytest.mark.parametrize("key_sum", [1, 200])
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("dropout_p", [0, 0.3])
+@pytest.mark.parametrize(("queries", "keys"), [(9, 23), (23, 20), (9, 0)])
+def test_gradients_keep_their_bits_when_keys_are_summed_in_spans(
+    monkeypatch, key_sum, causal, dropout_p, queries, keys
+):
+    cut_into(monkeypatch, (4, 5, 240))
+    case = FLOAT32.case(3, queries, keys, heads=6, kv_heads=2, dim=4, v_dim=3)
+    inputs = [tensor.requires_grad_() for tensor in (case.q, case.k, case.v, FLOAT32.random(3, 1, queries, keys))]
+    out = attnproc.attention(*inputs[:3], mask=inputs[3], causal=causal, dropout_p=dropout_p, backend="chunked")
+    at_once = torch.autograd.grad(out, inputs, case.d_out, retain_graph=True)
+    monkeypatch.setattr(chunked, "KEY_SUM", key_sum)
+    assert all(map(torch.equal, torch.autograd.grad(out, inputs, case.d_out), at_once))
+
+
 @pytest.mark.parametrize("float_mask", [False, True])
 def test_statistics_give_the_log_sum_exp(float_mask):
     case = FLOAT32.case(2, 9, 11, heads=3)

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import attnproc
+from attnproc import chunked
 from tests.reference import (
     DEVICE,
     ON_GPU,
@@ -174,12 +175,22 @@ def test_the_fallback_stays_inside_a_fixed_budget(set_threads, target, shape):
 @on(Target("chunked", torch.bfloat16), Target("chunked", torch.float32))
 @pytest.mark.parametrize("grads", [(), ("q", "k", "v")], ids=["inference", "training"])
 @pytest.mark.parametrize("axis", ["queries", "keys"])
-def test_the_fallback_copies_no_more_of_a_longer_input(target, grads, axis):
+def test_the_fallback_copies_no_more_of_a_longer_input(monkeypatch, target, grads, axis):
+    monkeypatch.setattr(chunked, "KEY_SUM", 2**19)  # So that the shorter input fills it too.
+
     def beyond_the_results(tokens):
         case = target.case(**{"queries": 8, "keys": 8, axis: tokens}, heads=2, grads=grads)
         results = case.q.nbytes
-        if grads:  # dQ and two statistics a query; dK and dV, with their float32 sums.
-            results += case.q.nbytes + 8 * case.q[..., 0].numel() + 2 * (case.k.nbytes + 4 * case.k.numel())
+        if grads:  # dQ and two statistics a query; dK and dV.
+            results += case.q.nbytes + 8 * case.q[..., 0].numel() + 2 * case.k.nbytes
         return peak_memory(lambda: run(case)) - results
 
     assert beyond_the_results(124_160) <= beyond_the_results(12_416) + (2**23 if ON_GPU else 0)
+
+
+@on(Target("chunked", torch.bfloat16))
+def test_the_fallback_sums_long_wide_keys_inside_a_fixed_budget(set_threads, target):
+    set_threads(2)
+    case = target.case(queries=8, keys=124_160, heads=1, dim=512)
+    sums, tiles = 2**27, 2**27 if ON_GPU else 2**24
+    assert peak_memory(lambda: run(case)) <= 2 * case.k.nbytes + sums + tiles
