@@ -23,9 +23,8 @@ from attnproc_kernels.problem import LOG2_E, score_unit
 
 # The most (queries, keys, elements) in a tile. A GPU wants few, large launches. On a CPU the elements are per thread:
 # a thread that has a head to itself keeps its scores in its own cache from one operation to the next.
-CPU_TILE = (512, 512, 1 << 18)
+CPU_TILE = (1024, 256, 1 << 18)
 GPU_TILE = (4096, 4096, 1 << 24)
-WHOLE_ROWS_TILE = (256, 4096, 1 << 20)
 # The most elements in the float32 sum of dK, or of dV: one head of 131,072 keys at dim 128. The keys beyond it have
 # their weights rebuilt twice, which makes seven products of five.
 KEY_SUM = 1 << 24
@@ -47,18 +46,22 @@ def forward(
     keep_stats: bool,
 ) -> tuple[Tensor, Tensor | None]:
     """The output, and the row statistics if they are wanted."""
-    plain = mask is None and not (causal or dropout_p or keep_stats)
-    if plain and q.is_cpu and q.numel() and 0 < k.shape[1] <= WHOLE_ROWS_TILE[1]:
-        return _forward_by_whole_rows(q, k, v, scale), None
     tiles = _Tiles(q, k, v, mask, causal, scale, dropout_p, seed)
     batch, queries, heads, _ = q.shape
     out = q.new_empty(batch, queries, heads, v.shape[3])
     stats = q.new_empty(2, batch, heads, queries, dtype=tiles.dtype) if keep_stats else None
+    # The shortcut reads its own results, which would make the host wait for any other device.
+    shortcut = q.is_cpu and mask is None and not (causal or dropout_p or keep_stats)
 
     with _without_autocast(q):
         for group, part in itertools.product(tiles.groups(), tiles.parts()):
             rows = group + part
-            acc, top, total = _sweep_keys(tiles, tiles.load(q, rows), k, v, rows)
+            q_tile = tiles.load(q, rows)
+            # Once it has failed, the rest of the call goes without it, so that sharp scores waste one sweep at most.
+            shortcut = shortcut and _attend_without_maximum(tiles, q_tile, k, v, rows, out)
+            if shortcut:
+                continue
+            acc, top, total = _sweep_keys(tiles, q_tile, k, v, rows)
             blind = total == 0
             tiles.view(out)[rows] = acc.div_(total.masked_fill_(blind, math.inf))
             if stats is not None:
@@ -67,23 +70,23 @@ def forward(
     return out, stats
 
 
-def _forward_by_whole_rows(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
-    """torch's softmax is one pass where the online one is five, but it keeps no statistics and takes no masked row."""
-    tiles = _Tiles(q, k, v, None, False, scale, 0.0, None, WHOLE_ROWS_TILE)
-    out = q.new_empty(*q.shape[:3], v.shape[3])
+def _attend_without_maximum(tiles: "_Tiles", q_tile: Tensor, k: Tensor, v: Tensor, rows: Index, out: Tensor) -> bool:
+    """Write these rows of `out` in two passes over the scores, where the online softmax takes five. Are they right?
 
-    def load(tensor: Tensor, index: Index) -> Tensor:
-        """As [kv heads, rows, dim]: the heads that share keys are merely more rows."""
-        return tiles.load(tensor, index).flatten(2, 3).flatten(0, 1)
-
-    with _without_autocast(q):
-        for group in tiles.groups():
-            keys, values = (load(k, group) * scale).mT.contiguous(), load(v, group)
-            for part in tiles.parts():
-                queries, place = load(q, group + part), tiles.view(out)[group + part]
-                scores = torch.bmm(queries, keys, out=tiles.scratch(*queries.shape[:2], k.shape[1]))
-                place.copy_(torch.bmm(torch.softmax(scores, -1, out=scores), values).view(place.shape))
-    return out
+    A softmax subtracts its maximum only to stay in range, and the finished sums show whether it stayed there anyway.
+    """
+    queries = (q_tile * (tiles.scale * LOG2_E)).flatten(2, 3).flatten(0, 1)  # Heads that share keys are more rows.
+    acc, total = (queries.new_zeros(*queries.shape[:2], width) for width in (v.shape[3], 1))
+    for keys in tiles.keys(rows):
+        k_tile, v_tile = (tiles.load_keys(tensor, rows, keys).flatten(0, 2) for tensor in (k, v))
+        weights = torch.bmm(queries, k_tile.mT, out=tiles.scratch(*queries.shape[:2], k_tile.shape[1])).exp2_()
+        total += weights.sum(-1, keepdim=True)
+        acc.baddbmm_(weights, v_tile)
+    acc, total = (x.view(*q_tile.shape[:-1], x.shape[-1]) for x in (acc, total))
+    torch.div(acc, total, out=tiles.view(out)[rows])
+    # Half the exponent range must be left below every sum, so that whatever underflowed was too small to count.
+    floor = torch.finfo(tiles.dtype).tiny ** 0.5
+    return all(floor < end.item() < math.inf for x in (acc, total) if x.numel() for end in x.abs_().aminmax())
 
 
 def _sweep_keys(tiles: "_Tiles", q_tile: Tensor, k: Tensor, v: Tensor, rows: Index) -> tuple[Tensor, Tensor, Tensor]:
@@ -174,7 +177,6 @@ class _Tiles:
         scale: float,
         dropout_p: float,
         seed: Tensor | None,
-        tile: tuple[int, int, int] | None = None,
     ) -> None:
         self.mask, self.causal, self.scale, self.dropout_p, self.seed = mask, causal, scale, dropout_p, seed
         self.unit = score_unit(scale, mask)
@@ -183,7 +185,7 @@ class _Tiles:
         _, keys, kv_heads, _ = k.shape
         self.shape = (batch, kv_heads, heads // max(kv_heads, 1), queries, keys)
 
-        most_queries, most_keys, elements = tile or (CPU_TILE if q.is_cpu else GPU_TILE)
+        most_queries, most_keys, elements = CPU_TILE if q.is_cpu else GPU_TILE
         if q.is_cpu:
             elements *= torch.get_num_threads()
         self.steps = [min(queries, most_queries), min(keys, most_keys)]

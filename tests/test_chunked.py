@@ -116,17 +116,34 @@ def test_a_call_without_dropout_leaves_the_generator_alone():
 @pytest.mark.parametrize("options", [{}, {"causal": True}, {"scale": -0.2}], ids=str)
 def test_any_number_of_threads_shares_out_the_heads(set_threads, threads, grads, options):
     set_threads(threads)
-    check(on_the_cpu(FLOAT32.case(2, 530, 1100, heads=4, kv_heads=2, dim=8, v_dim=16, grads=grads, **options)))
+    check(on_the_cpu(FLOAT32.case(2, 1040, 600, heads=4, kv_heads=2, dim=8, v_dim=16, grads=grads, **options)))
 
 
 @pytest.mark.parametrize("heads_a_tile", [0, 1, 2, 3, 6, 12])
-def test_any_cut_into_whole_rows_is_right(monkeypatch, set_threads, heads_a_tile):
+def test_ordinary_inference_on_a_cpu_needs_no_maximum_in_any_cut(monkeypatch, set_threads, heads_a_tile):
     set_threads(1)
-    monkeypatch.setattr(chunked, "WHOLE_ROWS_TILE", (4, 11, 44 * heads_a_tile))
+    cut_into(monkeypatch, (4, 5, 20 * heads_a_tile))
+    monkeypatch.delattr(chunked, "_sweep_keys")
     check(on_the_cpu(FLOAT32.case(3, 9, 11, heads=6, kv_heads=2, dim=4, v_dim=3, grads=())))
 
 
-@pytest.mark.parametrize(("keys", "dim"), [(4096, 8), (4096, 512), (4097, 8), (16_384, 8), (16_385, 8)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("size", [2.0**-100, 1, 2.0**100])
+@pytest.mark.parametrize("row", [0, 8])
+def test_inference_on_a_cpu_is_right_at_either_end_of_the_exponent_range(monkeypatch, dtype, size, row):
+    """One row's scores are moved, through where weights, sums and products leave the range. Its output must stay."""
+    cut_into(monkeypatch, (4, 5, 20))
+    q, k, v = torch.zeros(1, 9, 1, 2, dtype=dtype), torch.ones(1, 11, 1, 2, dtype=dtype), torch.rand(1, 11, 1, 3) + 1
+    q[..., 0], k[0, :, 0, 0] = 1, torch.arange(11) / 4
+    expected = k[0, :, 0, 0].double().softmax(0) @ v[0, :, 0].double()
+    for shift in *range(-760, -700, 3), *range(-110, 100), *range(700, 715):
+        q[0, row, 0, 1] = shift
+        out = attnproc.attention(q, k, v.to(dtype) * size, scale=1.0, backend="chunked")
+        error = (out[0, :, 0].double() / size / expected - 1).abs().max()
+        assert error < (8 + abs(shift)) * torch.finfo(dtype).eps, shift
+
+
+@pytest.mark.parametrize(("keys", "dim"), [(4096, 512), (16_385, 8)])
 def test_inference_on_one_thread_takes_long_rows_and_wide_heads(set_threads, keys, dim):
     set_threads(1)
     check(on_the_cpu(FLOAT32.case(1, 260, keys, dim=dim, grads=())))
