@@ -143,7 +143,7 @@ def test_inference_on_a_cpu_is_right_at_either_end_of_the_exponent_range(monkeyp
         assert error < (8 + abs(shift)) * torch.finfo(dtype).eps, shift
 
 
-@pytest.mark.parametrize(("keys", "dim"), [(4096, 512), (16_385, 8)])
+@pytest.mark.parametrize(("keys", "dim"), [(4096, 8), (4096, 512), (4097, 8), (16_384, 8), (16_385, 8)])
 def test_inference_on_one_thread_takes_long_rows_and_wide_heads(set_threads, keys, dim):
     set_threads(1)
     check(on_the_cpu(FLOAT32.case(1, 260, keys, dim=dim, grads=())))
