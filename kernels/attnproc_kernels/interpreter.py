@@ -27,8 +27,8 @@ def _python_range(*bounds: Any, **_: Any) -> range:
     return range(*(bound.handle.data.item() if isinstance(bound, tl.tensor) else bound for bound in bounds))
 
 
-def _dot_rounded_once(a: Any, b: Any, **_: Any) -> Any:
-    return tl.dot(a.to(tl.float64), b.to(tl.float64), out_dtype=tl.float64).to(tl.float32)
+def _dot_rounded_once(a: Any, b: Any, acc: Any = 0.0, **_: Any) -> Any:
+    return tl.dot(a.to(tl.float64), b.to(tl.float64), out_dtype=tl.float64).to(tl.float32) + acc
 
 
 loop = _python_range if INTERPRETING else tl.range

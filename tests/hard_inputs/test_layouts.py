@@ -25,7 +25,7 @@ def test_odd_head_dims(target, dim):
 
 
 @once_a_backend
-@pytest.mark.parametrize(("dim", "v_dim"), [(9, 9), (20, 20), (64, 24), (24, 64)])
+@pytest.mark.parametrize(("dim", "v_dim"), [(9, 9), (20, 20), (64, 24), (24, 64), (75, 24), (24, 138)])
 def test_head_dims_that_differ_or_fill_no_vector(target, dim, v_dim):
     check(target.case(queries=19, keys=131, heads=2, dim=dim, v_dim=v_dim))
 

@@ -15,7 +15,7 @@ LENGTHS = [(1, 1), (1, 129), (63, 77), (193, 127), (385, 257)] if ON_GPU else [(
 
 
 @on(Target("hopper", torch.bfloat16), Target("triton", torch.float16))
-@pytest.mark.parametrize("dim", [40, 128])
+@pytest.mark.parametrize("dim", [40, 72, 128])
 @pytest.mark.parametrize("kind", ["plain", "key mask", "causal bias"])
 def test_ragged_lengths_in_their_own_allocations(target, dim, kind):
     for queries, keys in LENGTHS:

@@ -3,16 +3,15 @@
 import triton
 import triton.language as tl
 
-from attnproc_kernels.interpreter import loop, score_dot
+from attnproc_kernels.interpreter import loop
+from attnproc_kernels.portable import pieces
 from attnproc_kernels.portable.tile import (
     head_of,
     key_bounds,
-    load_tokens,
     locate,
     masked,
     row_offsets,
     second_plane,
-    store_tokens,
 )
 from attnproc_kernels.softmax import finite_or_zero, normalisers, relative_weights
 
@@ -21,16 +20,16 @@ from attnproc_kernels.softmax import finite_or_zero, normalisers, relative_weigh
 def _absorb(state, q_tile, k, v, mask, layout, batch, head, rows, start, C: tl.constexpr, EDGE: tl.constexpr):
     weighted, highest, total = state
     columns = start + tl.arange(0, C.columns)
-    k_tile = load_tokens(k, layout.k.token, columns, layout.keys, C.dim, C.width, EDGE)
-    v_tile = load_tokens(v, layout.v.token, columns, layout.keys, C.v_dim, C.v_width, EDGE)
-    scores = score_dot(q_tile, tl.trans(k_tile), input_precision=C.precision)
+    k_tile = pieces.load(k, layout.k.token, columns, layout.keys, C.dim, C.widths, EDGE)
+    v_tile = pieces.load(v, layout.v.token, columns, layout.keys, C.v_dim, C.v_widths, EDGE)
+    scores = pieces.dot_all(q_tile, k_tile, C.precision)
     scores = masked(scores, mask, layout, batch, head, rows[:, None], columns[None, :], C, EDGE)
 
     new_highest = tl.maximum(highest, tl.max(scores, 1))
     reference = finite_or_zero(new_highest)
     shrink = relative_weights(highest, reference, layout.exponent)
     weights = relative_weights(scores, reference[:, None], layout.exponent)
-    weighted = tl.dot(weights.to(v_tile.dtype), v_tile, weighted * shrink[:, None], input_precision=C.precision)
+    weighted = pieces.add_weighted(pieces.times(weighted, shrink[:, None]), weights, v_tile, C.precision)
     return weighted, new_highest, total * shrink + tl.sum(weights, 1)
 
 
@@ -44,10 +43,10 @@ def portable_forward(q, k, v, mask, out, stats, layout, C: tl.constexpr):
         head_of(v, layout.v, batch, kv_head),
     )
     rows = tile * C.rows + tl.arange(0, C.rows)
-    q_tile = load_tokens(q, layout.q.token, rows, layout.queries, C.dim, C.width, True)
+    q_tile = pieces.load(q, layout.q.token, rows, layout.queries, C.dim, C.widths, True)
 
     total = tl.zeros([C.rows], tl.float32)
-    state = (tl.zeros([C.rows, C.v_width], tl.float32), total - float("inf"), total)
+    state = (pieces.zeros(C.rows, C.v_widths), total - float("inf"), total)
     whole, end = key_bounds(tile * C.rows, layout, C)
     for start in loop(0, whole, C.columns):
         state = _absorb(state, q_tile, k, v, mask, layout, batch, head, rows, start, C, False)
@@ -56,7 +55,9 @@ def portable_forward(q, k, v, mask, out, stats, layout, C: tl.constexpr):
 
     weighted, highest, total = state
     inverse, log_total = normalisers(total)
-    store_tokens(out, weighted * inverse[:, None], batch, head, layout.heads, rows, layout.queries, C.v_dim)
+    pieces.store(
+        out, pieces.times(weighted, inverse[:, None]), batch, head, layout.heads, rows, layout.queries, C.v_dim
+    )
     if stats is not None:
         stats += row_offsets(layout, batch, head, rows)
         tl.store(stats, finite_or_zero(highest), rows < layout.queries)

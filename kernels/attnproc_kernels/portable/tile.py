@@ -1,4 +1,4 @@
-"""What the portable kernels share: their arguments, and how a tile is found, loaded, scored and stored."""
+"""What the portable kernels share: their arguments, and how a tile is found, loaded and masked."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -11,14 +11,14 @@ from attnproc_kernels.launch import Offset, Strides
 
 @dataclass(frozen=True)
 class Config:
-    """A tile is `rows` queries by `columns` keys. Head dims are padded with zeros to `width` and `v_width`."""
+    """A tile is `rows` queries by `columns` keys. Head dims are padded with zeros to the widths of their `pieces`."""
 
     rows: int
     columns: int
     dim: int
-    width: int
+    widths: tuple[int, int]
     v_dim: int
-    v_width: int
+    v_widths: tuple[int, int]
     causal: bool
     prescaled: bool
     mask_by_query: bool
@@ -73,14 +73,6 @@ def load_tokens(head, stride, tokens, length, DIM: tl.constexpr, WIDTH: tl.const
     else:
         tile = tl.load(pointers)
     return tile
-
-
-@triton.jit
-def store_tokens(x, tile, batch, head, heads, tokens, length, DIM: tl.constexpr):
-    """Into a contiguous [batch, length, heads, DIM]."""
-    channels = tl.arange(0, tile.shape[1])[None, :]
-    pointers = x + (((batch * length + tokens) * heads + head) * DIM)[:, None] + channels
-    tl.store(pointers, tile.to(x.dtype.element_ty), (tokens[:, None] < length) & (channels < DIM))
 
 
 @triton.jit

@@ -55,6 +55,13 @@ def padded(dim: int) -> int:
     return max(_SMALLEST, 1 << (dim - 1).bit_length())
 
 
+def widths(dim: int) -> tuple[int, int]:
+    """Of a head's two pieces. The second is 0 unless it saves 32 channels or more."""
+    half = padded(dim) // 2
+    rest = padded(dim - half)
+    return (half, rest) if half - rest >= 32 else (2 * half, 0)
+
+
 def candidates(step: Pass, problem: Problem, card: Card) -> Iterator[Tiles]:
     """The preferred tiles, then ever smaller ones for a card on which those do not fit."""
     tiles = _preferred(step, problem, card)
