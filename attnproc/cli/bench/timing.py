@@ -70,6 +70,7 @@ class Stopwatch:
             return None
         gc.collect()  # garbage that was freed in the middle of the call would lower its peak
         torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
+        # Requested, not allocated: the allocator adds up to 1 MiB to a block, by chance of what it has cached.
+        before = torch.cuda.memory_stats()["requested_bytes.all.current"]
         call()
-        return torch.cuda.max_memory_allocated() - before
+        return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
