@@ -41,7 +41,7 @@ BIASED = {"mask_dtype": FP32, "mask_by_query": True, "prescaled": True, "causal"
 
 # One problem for each entry of the tile tables, and again with the mask that may force smaller tiles.
 PORTABLE = [
-    *(Problem(BF16, dim, dim, training=True) for dim in (64, 128, 256, 512)),
+    *(Problem(BF16, dim, dim, training=True) for dim in (64, 128, 192, 256, 512)),
     *(Problem(FP16, dim, dim, training=True, **BIASED) for dim in (40, 80, 160, 384)),
     *(Problem(FP16, dim, dim, torch.bool, few_keys=True, training=True) for dim in (8, 80, 160)),
     *(Problem(FP32, dim, dim, training=True) for dim in (64, 128, 256, 512)),

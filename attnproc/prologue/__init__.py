@@ -27,7 +27,10 @@ def prologue(*streams: Stream, backend: str = "auto") -> Tensor:
 
 def _is_for_plain_torch(stream: Stream) -> bool:
     return (
-        stream.norm.kind == "none" or forward_ad._current_level >= 0  # An operator would drop a tangent without a word.
+        stream.norm.kind == "none"
+        or forward_ad._current_level >= 0  # An operator would drop a tangent without a word.
+        # The compiler fuses a lone norm as well as we do, and launches it more cheaply.
+        or (stream.rope is None and torch.compiler.is_compiling())
     )
 
 

@@ -47,6 +47,12 @@ def prefers_tall_tiles(q: Tensor, masked: bool) -> bool:
     return tall * (1.25 if masked or dim % 64 else 1.4) < short
 
 
+def has_few_key_tiles(q: Tensor, v: Tensor) -> bool:
+    """Whether wide heads, at 64 keys a tile, would leave half of the card without dK and dV to work on."""
+    batch, keys, kv_heads, v_dim = v.shape
+    return max(q.shape[3], v_dim) > 128 and 2 * batch * kv_heads * math.ceil(keys / 64) <= _MULTIPROCESSORS
+
+
 @dataclass(frozen=True)
 class Problem:
     """Everything about a call that decides which code runs. Lengths and head counts only choose the tiles."""
@@ -60,6 +66,7 @@ class Problem:
     causal: bool = False
     prescaled: bool = False
     few_keys: bool = False
+    few_key_tiles: bool = False
     tall_tiles: bool = False
     training: bool = False
 
@@ -75,6 +82,7 @@ class Problem:
             causal=causal,
             prescaled=is_prescaled(scale, mask),
             few_keys=v.shape[1] <= FEW_KEYS,
+            few_key_tiles=training and has_few_key_tiles(q, v),
             tall_tiles=prefers_tall_tiles(q, mask is not None),
             training=training,
         )

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from attnproc_kernels.problem import has_few_key_tiles
 from tests.reference import (
     DEVICE,
     ON_GPU,
@@ -28,6 +29,14 @@ def test_odd_head_dims(target, dim):
 @pytest.mark.parametrize(("dim", "v_dim"), [(9, 9), (20, 20), (64, 24), (24, 64), (75, 24), (24, 138)])
 def test_head_dims_that_differ_or_fill_no_vector(target, dim, v_dim):
     check(target.case(queries=19, keys=131, heads=2, dim=dim, v_dim=v_dim))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("dim", "v_dim"), [(160, 160), (192, 136), (24, 138)])
+def test_wide_heads_with_enough_keys_to_fill_the_card(dim, v_dim):
+    case = Target("triton", torch.bfloat16).case(2, 197, 645, heads=8, kv_heads=4, dim=dim, v_dim=v_dim)
+    assert not has_few_key_tiles(case.q, case.v)
+    check(case)
 
 
 @on_every_backend

@@ -32,6 +32,8 @@ _HOPPER: dict[Pass, dict[int, Tiles]] = {
     "dq": {64: Tiles(128, 64, 8, 3), 128: Tiles(128, 64, 8, 3), 256: Tiles(64, 64, 4, 2), 512: Tiles(64, 32, 8, 1)},
     "dkv": {64: Tiles(64, 64, 4, 3), 128: Tiles(128, 32, 8, 3), 256: Tiles(32, 64, 8, 2), 512: Tiles(16, 32, 4, 2)},
 }
+# In two pieces, dK and dV of a head up to 192 wide leave registers for twice the keys.
+_HOPPER_SPLIT_DKV = Tiles(64, 32, 4, 2)
 # Not measured: sized so that the accumulators stay in registers and the buffers fit 99 KB.
 _OTHERS: dict[Pass, dict[int, Tiles]] = {
     "forward": {
@@ -55,11 +57,12 @@ def padded(dim: int) -> int:
     return max(_SMALLEST, 1 << (dim - 1).bit_length())
 
 
-def widths(dim: int) -> tuple[int, int]:
+def widths(dim: int, tiles: Tiles) -> tuple[int, int]:
     """Of a head's two pieces. The second is 0 unless it saves 32 channels or more."""
     half = padded(dim) // 2
     rest = padded(dim - half)
-    return (half, rest) if half - rest >= 32 else (2 * half, 0)
+    # With 32 tokens held, two pieces take twice as long as one padded piece.
+    return (half, rest) if half - rest >= 32 and tiles.held >= 64 else (2 * half, 0)
 
 
 def candidates(step: Pass, problem: Problem, card: Card) -> Iterator[Tiles]:
@@ -87,4 +90,8 @@ def _preferred(step: Pass, problem: Problem, card: Card) -> Tiles:
         return _FLOAT32[width]
     if problem.few_keys and width <= 256:
         return _FEW_KEYS[step]
-    return (_HOPPER if card.target.arch == 90 else _OTHERS)[step][width]
+    if card.target.arch != 90:
+        return _OTHERS[step][width]
+    if step == "dkv" and 128 < max(problem.dim, problem.v_dim) <= 192 and not problem.few_key_tiles:
+        return _HOPPER_SPLIT_DKV
+    return _HOPPER[step][width]
