@@ -171,9 +171,9 @@ def test_sides_alternate_and_the_heating_rounds_do_not_count(monkeypatch, host):
 
 def test_what_is_asked_of_cuda():
     watch, call = Stopwatch(torch.device("cuda"), 1), mock.Mock()
-    names = ("CUDAGraph", "graph", "reset_peak_memory_stats", "memory_allocated", "max_memory_allocated")
+    names = ("CUDAGraph", "graph", "reset_peak_memory_stats", "memory_stats")
     with mock.patch.multiple(torch.cuda, autospec=True, **dict.fromkeys(names, mock.DEFAULT)) as cuda:
-        cuda["memory_allocated"].return_value, cuda["max_memory_allocated"].return_value = 100, 130
+        cuda["memory_stats"].return_value = {"requested_bytes.all.current": 100, "requested_bytes.all.peak": 130}
         assert watch.peak_memory(call) == 30
         assert watch.graphed(call) is cuda["CUDAGraph"].return_value.replay
     cuda["graph"].assert_called_once_with(cuda["CUDAGraph"].return_value)
@@ -286,11 +286,11 @@ def test_garbage_freed_during_a_call_does_not_lower_its_peak(monkeypatch):
     cycle = mock.Mock()
     cycle.itself, garbage = cycle, weakref.ref(cycle)
 
-    def allocated():
-        return 1000 if garbage() else 0
+    def memory_stats():
+        held = 1000 if garbage() else 0
+        return {"requested_bytes.all.current": held, "requested_bytes.all.peak": held + 64}
 
     monkeypatch.setattr(torch.cuda, "reset_peak_memory_stats", lambda: None)
-    monkeypatch.setattr(torch.cuda, "memory_allocated", allocated)
-    monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda: allocated() + 64)
+    monkeypatch.setattr(torch.cuda, "memory_stats", memory_stats)
     del cycle
     assert Stopwatch(torch.device("cuda"), 1).peak_memory(gc.collect) == 64

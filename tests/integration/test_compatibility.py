@@ -142,7 +142,7 @@ def layer_skip(pipe, device):
 
 
 def from_pipe(pipe, device):
-    other = diffusers.AutoPipelineForImage2Image.from_pipe(pipe)
+    other = getattr(diffusers, type(pipe).__name__.replace("Pipeline", "Img2ImgPipeline")).from_pipe(pipe)
     yield other, {"image": torch.rand(1, 3, 16, 16), "strength": 1.0}
 
 

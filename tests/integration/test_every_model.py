@@ -35,8 +35,10 @@ def files_with_attention():
             yield importlib.import_module(name), ast.parse(source)
 
 
-def test_every_attention_call_in_diffusers_leads_to_us():
+def test_every_attention_call_in_diffusers_leads_to_us(monkeypatch):
     """Finds the calls in the source, which twins never read, and evaluates each callee where its twin would."""
+    # Kolors' text encoder needs this decorator to be imported, and torch 2.16 has dropped it.
+    monkeypatch.setattr(torch.jit, "script", lambda function: function, raising=False)
     swept = set()
     for module, tree in files_with_attention():
         helpers = {node.name: node for node in tree.body if isinstance(node, ast.FunctionDef) and attention_calls(node)}
