@@ -20,6 +20,7 @@ from attnproc.cli.common import hardware, versions
 from attnproc.cli.shapes import SHAPES
 from attnproc.prologue import prologue
 from attnproc_kernels import launch
+from attnproc_kernels.hopper import kernels  # noqa: F401  Loading Gluon is part of compiling, not of the check.
 from attnproc_kernels.prologue import Norm, Rope, Stream
 
 NAMES = ["flux-joint", "flux-joint-padded", "sd3-joint", "sd15-self-d40", "sd15-self-d160", "sdxl-cross", "vae-mid"]

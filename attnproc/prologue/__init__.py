@@ -14,7 +14,7 @@ def prologue(*streams: Stream, backend: str = "auto") -> Tensor:
     first = streams[0]
     if len(streams) > 1 and any(_traits(stream) != _traits(first) for stream in streams[1:]):
         return torch.cat([prologue(stream, backend=backend) for stream in streams], 1)
-    if _is_for_plain_torch(first):
+    if _is_for_plain_torch(streams):
         return spec.join(streams)
 
     tensors, description = ops.flatten(streams)
@@ -25,12 +25,12 @@ def prologue(*streams: Stream, backend: str = "auto") -> Tensor:
     return dispatch.forward(streams, backend)
 
 
-def _is_for_plain_torch(stream: Stream) -> bool:
+def _is_for_plain_torch(streams: tuple[Stream, ...]) -> bool:
     return (
-        stream.norm.kind == "none"
+        streams[0].norm.kind == "none"
         or forward_ad._current_level >= 0  # An operator would drop a tangent without a word.
         # The compiler fuses a lone norm as well as we do, and launches it more cheaply.
-        or (stream.rope is None and torch.compiler.is_compiling())
+        or (torch.compiler.is_compiling() and all(stream.rope is None for stream in streams))
     )
 
 

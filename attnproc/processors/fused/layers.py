@@ -49,18 +49,25 @@ def attend_jointly(
     del text_v, image_v
     k = prologue(Stream(text_k, text_k_norm, text_rope), Stream(image_k, image_k_norm, image_rope), backend=backend)
     del text_k, image_k
-    # Joined even if split again below. Where a model discards its last text output, the text queries then get the
-    # gradient of zeros that stock gives them: DistributedDataParallel treats a missing one as an error.
-    q = prologue(Stream(text_q, text_q_norm, text_rope), Stream(image_q, image_q_norm, image_rope), backend=backend)
+    streams = Stream(text_q, text_q_norm, text_rope), Stream(image_q, image_q_norm, image_rope)
     del text_q, image_q
 
-    if q.shape[0] == 1:
+    if k.shape[0] == 1:
+        q = prologue(*streams, backend=backend)
+        del streams
         return attention(q, k, v, mask=mask, backend=backend).flatten(2).split_with_sizes(lengths, 1)
     # In a larger batch, slices of one output are not contiguous and Linear would copy them.
+    if torch.compiler.is_compiling() and not torch.is_grad_enabled():
+        parts = tuple(prologue(stream, backend=backend) for stream in streams)  # The compiler norms these in place.
+    else:
+        # Joined and split again. Where a model discards its last text output, the text queries then get the
+        # gradient of zeros that stock gives them: DistributedDataParallel treats a missing one as an error.
+        parts = prologue(*streams, backend=backend).split_with_sizes(lengths, 1)
+    del streams
     masks = (mask, mask) if mask is None or mask.shape[2] == 1 else mask.split_with_sizes(lengths, 2)
     return tuple(
         attention(queries, k, v, mask=rows, backend=backend).flatten(2)
-        for queries, rows in zip(q.split_with_sizes(lengths, 1), masks, strict=True)
+        for queries, rows in zip(parts, masks, strict=True)
     )
 
 
