@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.profiler import ProfilerActivity, profile, record_function
 
+from attnproc.cli.bench.timing import Stopwatch
 from attnproc.functional import attention
 from attnproc.processors.fused import layers, unet
 from tests.fused.models import FAMILIES, denoiser, patched, real_head_dim, with_lora
@@ -55,10 +56,7 @@ def test_the_profile_shows_the_copy_that_stock_makes(device, monkeypatch):
 
 def peak_bytes(step):
     step()
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    step()
-    return torch.cuda.max_memory_allocated() - before
+    return Stopwatch(torch.device("cuda"), 0).peak_memory(step)
 
 
 @pytest.mark.gpu
