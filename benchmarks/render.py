@@ -1,9 +1,10 @@
-"""Make the published tables and chart from benchmarks/h100.json: `python -m benchmarks.render`.
+"""Make the published tables and chart from the JSON files in benchmarks/: `python -m benchmarks.render`.
 
 A page asks for a table with a pair of lines, `<!-- begin NAME -->` and `<!-- end -->`. What lies between is replaced.
 A heading after the name is printed above the table, so that both are left out while nothing has been measured.
 """
 
+import json
 import math
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -11,13 +12,14 @@ from functools import partial
 from html import escape
 from pathlib import Path
 
-from attnproc.cli.bench.plan import Case
+from attnproc.cli.bench.plan import SECTIONS, Case
 from attnproc.cli.bench.results import Record, Results, both, duration, mebibytes, teraflops
 from attnproc.cli.models import MODELS
 from attnproc.cli.shapes import SHAPES
 
 ROOT = Path(__file__).resolve().parent.parent
 RESULTS = Path("benchmarks/h100.json")
+PROFILES = Path("benchmarks/h100-profiles.json")
 PAGES = (Path("README.md"), Path("docs/benchmarks.md"))
 CHART = Path("docs/speedup.svg")
 
@@ -122,6 +124,25 @@ def _cold(results: Results) -> str:
     return _table(_select(results, "cold"), NAME | DTYPE, figures)
 
 
+def _profiles(path: Path) -> str:
+    def row(record: Record) -> list[str]:
+        kinds = {side: record[side]["kinds"] for side in ("theirs", "ours")}
+        times = {
+            side: {"attention": seconds["attention"], "all": sum(seconds.values())} for side, seconds in kinds.items()
+        }
+        return [
+            f"{record['name']}, {SECTIONS[record['section']].summary}",
+            both(record, "seconds", duration),
+            both(times, "all", duration),
+            both(times, "attention", duration),
+            both(record, "watts", "{:.0f}".format),
+            both(record, "megahertz", "{:.0f}".format),
+        ]
+
+    header = ["Case", "Time", "In GPU kernels", "In attention", "Watts", "MHz"]
+    return _markdown(header, map(row, json.loads(path.read_bytes())["records"]))
+
+
 def _speedups(results: Results, section: str) -> dict[str, float]:
     """By model, in bf16, leaving out a model's other resolutions."""
     records = _select(results, section, lambda case: case.dtype == "bf16")
@@ -159,6 +180,7 @@ TABLES: dict[str, Callable[[Results], str]] = {
     "compiled": partial(_steps, section="compiled"),
     "lora": partial(_steps, section="lora"),
     "cold": _cold,
+    "profiles": lambda _: _profiles(ROOT / PROFILES),
 }
 
 

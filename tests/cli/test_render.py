@@ -1,3 +1,4 @@
+import json
 from xml.etree import ElementTree
 
 import pytest
@@ -59,6 +60,18 @@ def test_only_the_marked_text_is_replaced(results):
     assert filled.startswith("Before\n<!-- begin machine -->\n\nA & B; torch 2.11.\n\n<!-- end -->\nBetween\n")
     assert "| Flux.1 | 1.25× | 1.25× | 1.25× |" in filled and filled.endswith("After\n")
     assert render.fill(filled, results) == filled
+
+
+def test_a_profile_sets_the_kernels_time_beside_the_calls(tmp_path, monkeypatch, results):
+    def side(seconds, attention):
+        return {"seconds": seconds, "watts": 300.4, "megahertz": 1980, "kinds": {"attention": attention, "other": 0.01}}
+
+    record = {"section": "step", "name": "sd15", "theirs": side(0.05, 0.002), "ours": side(0.04, 0.001)}
+    monkeypatch.setattr(render, "PROFILES", tmp_path / "profiles.json")
+    render.PROFILES.write_text(json.dumps({"records": [record]}))
+    assert render.TABLES["profiles"](results).endswith(
+        "| sd15, an eager denoising step | 50 ms / 40 ms | 12 ms / 11 ms | 2 ms / 1 ms | 300 / 300 | 1980 / 1980 |\n"
+    )
 
 
 def test_bars_start_at_zero(results):
