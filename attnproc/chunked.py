@@ -51,16 +51,15 @@ def forward(
     out = q.new_empty(batch, queries, heads, v.shape[3])
     stats = q.new_empty(2, batch, heads, queries, dtype=tiles.dtype) if keep_stats else None
     # The shortcut reads its own results, which would make the host wait for any other device.
-    shortcut = q.is_cpu and mask is None and not (causal or dropout_p or keep_stats)
+    shortcut = _Shortcut(tiles, k, v) if q.is_cpu and mask is None and not (causal or dropout_p or keep_stats) else None
 
     with _without_autocast(q):
         for group, part in itertools.product(tiles.groups(), tiles.parts()):
             rows = group + part
             q_tile = tiles.load(q, rows)
-            # Once it has failed, the rest of the call goes without it, so that sharp scores waste one sweep at most.
-            shortcut = shortcut and _attend_without_maximum(tiles, q_tile, k, v, rows, out)
-            if shortcut:
+            if shortcut and shortcut.attend(q_tile, rows, out):
                 continue
+            shortcut = None  # The rest of the call goes without it, so that sharp scores waste one sweep at most.
             acc, top, total = _sweep_keys(tiles, q_tile, k, v, rows)
             blind = total == 0
             tiles.view(out)[rows] = acc.div_(total.masked_fill_(blind, math.inf))
@@ -70,23 +69,43 @@ def forward(
     return out, stats
 
 
-def _attend_without_maximum(tiles: "_Tiles", q_tile: Tensor, k: Tensor, v: Tensor, rows: Index, out: Tensor) -> bool:
-    """Write these rows of `out` in two passes over the scores, where the online softmax takes five. Are they right?
+class _Shortcut:
+    """Unmasked attention in two passes over the scores, where the online softmax takes five.
 
     A softmax subtracts its maximum only to stay in range, and the finished sums show whether it stayed there anyway.
+    Threads wait for each other after every operation, so keys are loaded a span at a time, and not for every tile.
     """
-    queries = (q_tile * (tiles.scale * LOG2_E)).flatten(2, 3).flatten(0, 1)  # Heads that share keys are more rows.
-    acc, total = (queries.new_zeros(*queries.shape[:2], width) for width in (v.shape[3], 1))
-    for keys in tiles.keys(rows):
-        k_tile, v_tile = (tiles.load_keys(tensor, rows, keys).flatten(0, 2) for tensor in (k, v))
-        weights = torch.bmm(queries, k_tile.mT, out=tiles.scratch(*queries.shape[:2], k_tile.shape[1])).exp2_()
-        total += weights.sum(-1, keepdim=True)
-        acc.baddbmm_(weights, v_tile)
-    acc, total = (x.view(*q_tile.shape[:-1], x.shape[-1]) for x in (acc, total))
-    torch.div(acc, total, out=tiles.view(out)[rows])
-    # Half the exponent range must be left below every sum, so that whatever underflowed was too small to count.
-    floor = torch.finfo(tiles.dtype).tiny ** 0.5
-    return all(floor < end.item() < math.inf for x in (acc, total) if x.numel() for end in x.abs_().aminmax())
+
+    def __init__(self, tiles: "_Tiles", k: Tensor, v: Tensor) -> None:
+        self.tiles, self.k, self.v = tiles, k, v
+        # A span of K or V takes no more room than a tile's scores.
+        self.spans = tiles.spans(max(k.shape[3], v.shape[3]), tiles.elements)
+        self._place: Index = ()
+        self._loaded: list[tuple[Tensor, Tensor]] = []
+
+    def attend(self, q_tile: Tensor, rows: Index, out: Tensor) -> bool:
+        """Write these rows of `out`. Are they right?"""
+        tiles = self.tiles
+        queries = (q_tile * (tiles.scale * LOG2_E)).flatten(2, 3).flatten(0, 1)  # Heads that share keys are more rows.
+        acc, total = (queries.new_zeros(*queries.shape[:2], width) for width in (self.v.shape[3], 1))
+        for span in self.spans:
+            for k_tile, v_tile in self._load((*rows[:2], _ALL, span)):
+                weights = torch.bmm(queries, k_tile.mT, out=tiles.scratch(*queries.shape[:2], k_tile.shape[1])).exp2_()
+                total += weights.sum(-1, keepdim=True)
+                acc.baddbmm_(weights, v_tile)
+        acc, total = (x.view(*q_tile.shape[:-1], x.shape[-1]) for x in (acc, total))
+        torch.div(acc, total, out=tiles.view(out)[rows])
+        # Half the exponent range must be left below every sum, so that whatever underflowed was too small to count.
+        floor = torch.finfo(tiles.dtype).tiny ** 0.5
+        return all(floor < end.item() < math.inf for x in (acc, total) if x.numel() for end in x.abs_().aminmax())
+
+    def _load(self, place: Index) -> list[tuple[Tensor, Tensor]]:
+        """The tiles of K and V in a span. If it is the only span, all the queries of a group share one load."""
+        if place != self._place:
+            spans = (self.tiles.load(tensor, place).flatten(0, 2) for tensor in (self.k, self.v))
+            k_tiles, v_tiles = (span.split(self.tiles.steps[4], 1) for span in spans)
+            self._place, self._loaded = place, list(zip(k_tiles, v_tiles, strict=True))
+        return self._loaded
 
 
 def _sweep_keys(tiles: "_Tiles", q_tile: Tensor, k: Tensor, v: Tensor, rows: Index) -> tuple[Tensor, Tensor, Tensor]:
@@ -159,7 +178,7 @@ def backward(
         tiles.view(dv)[owned] = dv_sum
 
     with _without_autocast(q):
-        for group, span in itertools.product(tiles.groups(), tiles.spans(max(k.shape[3], v.shape[3]))):
+        for group, span in itertools.product(tiles.groups(), tiles.spans(max(k.shape[3], v.shape[3]), KEY_SUM)):
             sweep(group, span)
     return dq, dk, dv, None if mask is None or d_mask is None else d_mask.to(mask.dtype)
 
@@ -194,7 +213,8 @@ class _Tiles:
         for size in reversed(self.shape[:3]):
             self.steps.insert(0, min(size, room))
             room //= max(size, 1)
-        self._buffer = q.new_empty(math.prod(max(step, 1) for step in self.steps), dtype=self.dtype)
+        self.elements = math.prod(max(step, 1) for step in self.steps)
+        self._buffer = q.new_empty(self.elements, dtype=self.dtype)
 
     def _cut(self, axis: int, places: range | None = None) -> list[slice]:
         places, step = range(self.shape[axis]) if places is None else places, max(self.steps[axis], 1)
@@ -208,10 +228,10 @@ class _Tiles:
         """Runs of (heads, queries) within a group."""
         return itertools.product(self._cut(2), self._cut(3))
 
-    def spans(self, dim: int) -> list[slice]:
-        """Whole runs of keys, as many at a time as a group can sum gradients for. With no keys there is still one."""
+    def spans(self, dim: int, elements: int) -> list[slice]:
+        """Whole runs of keys, as many at a time as give a group this many elements. With no keys there is still one."""
         samples, kv_heads, _, _, run = (max(step, 1) for step in self.steps)
-        length = run * max(KEY_SUM // (samples * kv_heads * run * max(dim, 1)), 1)
+        length = run * max(elements // (samples * kv_heads * run * max(dim, 1)), 1)
         return [slice(start, start + length) for start in range(0, max(self.shape[4], 1), length)]
 
     def keys(self, rows: Index, span: slice = _ALL) -> list[slice]:

@@ -147,3 +147,30 @@ def test_inference_on_a_cpu_is_right_at_either_end_of_the_exponent_range(monkeyp
 def test_inference_on_one_thread_takes_long_rows_and_wide_heads(set_threads, keys, dim):
     set_threads(1)
     check(on_the_cpu(FLOAT32.case(1, 260, keys, dim=dim, grads=())))
+
+
+@pytest.mark.parametrize("keys", [1, 14, 15, 16, 30, 31])
+@pytest.mark.parametrize("heads_a_tile", [1, 2, 6])
+@pytest.mark.parametrize("v_dim", [3, 4])
+def test_inference_on_a_cpu_is_right_where_a_span_of_keys_ends(monkeypatch, set_threads, keys, heads_a_tile, v_dim):
+    set_threads(1)
+    cut_into(monkeypatch, (12, 5, 60 * heads_a_tile))  # With a head to a group, a span is 15 keys.
+    monkeypatch.delattr(chunked, "_sweep_keys")
+    check(on_the_cpu(FLOAT32.case(2, 29, keys, heads=4, kv_heads=2, dim=4, v_dim=v_dim, grads=())))
+
+
+@pytest.mark.parametrize(("keys", "copies"), [(15, 1), (30, 3)])
+def test_inference_on_a_cpu_copies_keys_once_if_they_fit_in_a_span(monkeypatch, set_threads, keys, copies):
+    set_threads(1)
+    cut_into(monkeypatch, (12, 5, 60))
+    case = on_the_cpu(FLOAT32.case(2, 29, keys, heads=2, dim=4, grads=()))
+    load, copied = chunked._Tiles.load, []
+
+    def counting(tiles, tensor, index):
+        tile = load(tiles, tensor, index)
+        copied.append(tile.numel())
+        return tile
+
+    monkeypatch.setattr(chunked._Tiles, "load", counting)
+    attnproc.attention(case.q, case.k, case.v, backend="chunked")
+    assert sum(copied) == case.q.numel() + copies * (case.k.numel() + case.v.numel())
