@@ -28,6 +28,8 @@ ANOTHER_PROCESS = """
 import sys, torch
 from tests.reference import run
 torch.set_num_threads(int(sys.argv[2]))
+# Torch aborts if Python exits while autograd's GPU thread still waits for the GIL, with stock attention too.
+torch.autograd.set_multithreading_enabled(False)
 torch.save([run(case) for case in torch.load(sys.argv[1], weights_only=False)], sys.argv[1])
 """
 
