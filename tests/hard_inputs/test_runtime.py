@@ -187,6 +187,7 @@ def test_the_fallback_copies_no_more_of_a_longer_input(monkeypatch, target, grad
             results += case.q.nbytes + 8 * case.q[..., 0].numel() + 2 * case.k.nbytes
         return peak_memory(lambda: run(case)) - results
 
+    beyond_the_results(8)  # On a GPU, first use allocates cuBLAS's workspaces, which stay.
     assert beyond_the_results(124_160) <= beyond_the_results(12_416) + (2**23 if ON_GPU else 0)
 
 
