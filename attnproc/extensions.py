@@ -9,10 +9,11 @@ from typing import Any
 
 from torch import nn
 
-from attnproc.after_import import after_import
-from attnproc.patching import patch
+from attnproc.patching import patch_with
 from attnproc.processors import EffAttnProcessor
-from attnproc.processors.layers import BACKEND, obstacle, on_backend, processor_of
+from attnproc.processors.switching import counterpart, mark_layer, obstacle, processor_of, settings_of
+from attnproc.runtime.after_import import after_import
+from attnproc.settings import Settings
 
 
 def install() -> None:
@@ -35,7 +36,7 @@ def _add(cls: Any, set_attn_processor: Callable[[Any, Any], None]) -> None:
 def _set_on_pipeline(pipeline: Any, processor: Any) -> None:
     """EffAttnProcessor patches every component. Any other processor, or a dict of them, goes to the denoiser."""
     if isinstance(processor, EffAttnProcessor):
-        _patch_and_warn(pipeline, processor.backend)
+        _patch_and_warn(pipeline, processor.settings)
         return
     denoiser = getattr(pipeline, "unet", getattr(pipeline, "transformer", None))
     if denoiser is None:
@@ -46,7 +47,7 @@ def _set_on_pipeline(pipeline: Any, processor: Any) -> None:
 def _set_on_model(model: nn.Module, processor: Any) -> None:
     """EffAttnProcessor patches the whole model. Any other processor, or a dict of them, is set as diffusers sets it."""
     if isinstance(processor, EffAttnProcessor):
-        _patch_and_warn(model, processor.backend)
+        _patch_and_warn(model, processor.settings)
         return
     from diffusers import ModelMixin
 
@@ -56,9 +57,9 @@ def _set_on_model(model: nn.Module, processor: Any) -> None:
     stock(processor)
 
 
-def _patch_and_warn(target: Any, backend: str) -> None:
+def _patch_and_warn(target: Any, settings: Settings) -> None:
     """This way in returns no report, so it says what it left."""
-    report = patch(target, backend=backend)
+    report = patch_with(target, settings)
     if report.taken and report.stock:
         warnings.warn(f"attnproc left some layers stock:\n{report}", stacklevel=3)
 
@@ -76,7 +77,12 @@ def _extend_attention(module: ModuleType) -> None:
 
 
 def _extend_attention_mixin(module: ModuleType) -> None:
-    _wrap_set_processor(module.AttentionModuleMixin, lambda layer: layer._default_processor_cls())
+    def default_processor(layer: nn.Module) -> object:
+        from attnproc.integrations import diffusers_private  # Not sooner: diffusers is still being imported.
+
+        return diffusers_private.default_processor(layer)
+
+    _wrap_set_processor(module.AttentionModuleMixin, default_processor)
 
 
 def _wrap_set_processor(layer_class: Any, default_processor: Callable[[Any], object]) -> None:
@@ -96,8 +102,8 @@ def _resolve(layer: nn.Module, processor: Any) -> Any:
     if processor is EffAttnProcessor:
         raise TypeError("set_attn_processor takes an instance, not the class: EffAttnProcessor()")
     if isinstance(processor, EffAttnProcessor):
-        vars(layer)[BACKEND] = processor.backend
+        mark_layer(layer, processor.settings)
         processor = processor_of(layer)
         if reason := obstacle(processor.__class__):
             warnings.warn(f"attnproc left a layer stock: {reason}", stacklevel=1)
-    return on_backend(processor, vars(layer).get(BACKEND))
+    return counterpart(processor, settings_of(layer))

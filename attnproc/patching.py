@@ -7,17 +7,19 @@ from typing import Any
 
 from torch import nn
 
-from attnproc.functional import check_backend
-from attnproc.processors.layers import (
+from attnproc.processors.switching import (
+    dispatched_elsewhere,
     is_fused,
     obstacle,
     processor_of,
-    set_layer_backend,
-    set_module_backend,
     stock_class,
+    switch_layer,
+    switch_module,
 )
 from attnproc.processors.twin import calls_sdpa, is_stock, names_used
 from attnproc.report import Component, Report
+from attnproc.runtime import after_import
+from attnproc.settings import Settings
 
 
 def patch(target: Any, backend: str = "auto") -> Report:
@@ -25,11 +27,16 @@ def patch(target: Any, backend: str = "auto") -> Report:
 
     No weight and no other model changes. Print the report to see which layers were taken, and why any were left.
     """
-    check_backend(backend)
-    components = {name: _patch_model(model, backend) for name, model in _models(target).items()}
+    return patch_with(target, Settings(backend).checked())
+
+
+def patch_with(target: Any, settings: Settings) -> Report:
+    components = {name: _patch_model(model, settings) for name, model in _models(target).items()}
     report = Report(type(target).__name__, {name: found for name, found in components.items() if found != Component()})
+    for failure in after_import.failures.values():
+        warnings.warn(failure, stacklevel=3)
     if not report.taken:
-        warnings.warn(f"attnproc found nothing to patch:\n{report}", stacklevel=2)
+        warnings.warn(f"attnproc found nothing to patch:\n{report}", stacklevel=3)
     return report
 
 
@@ -37,14 +44,12 @@ def unpatch(target: Any) -> None:
     """Make a pipeline or model stock again, by whichever way it was patched."""
     for model in _models(target).values():
         for part in _transformers_models(model):
-            from attnproc.integrations.transformers import unpatch_model
-
-            unpatch_model(part)
+            _unpatch_transformers_model(part)
         for module in _modules(model):
             if processor_of(module) is not None:
-                set_layer_backend(module, None)
+                switch_layer(module, None)
             if stock_class(module) is not type(module):
-                set_module_backend(module, None)
+                switch_module(module, None)
 
 
 def _models(target: Any) -> dict[str, nn.Module]:
@@ -56,7 +61,7 @@ def _models(target: Any) -> dict[str, nn.Module]:
     return {name: value for name, value in vars(target).items() if isinstance(value, nn.Module)}
 
 
-def _patch_model(model: nn.Module, backend: str) -> Component:
+def _patch_model(model: nn.Module, settings: Settings) -> Component:
     found = Component()
 
     def count(reason: str | None, layers: int = 1) -> None:
@@ -67,17 +72,15 @@ def _patch_model(model: nn.Module, backend: str) -> Component:
 
     covered: set[nn.Module] = set()
     for part in _transformers_models(model):
-        from attnproc.integrations.transformers import patch_model
-
         covered.update(part.modules())
         if layers := _count_transformers_layers(part):
-            count(patch_model(part, backend), layers)
+            count(_patch_transformers_model(part, settings), layers)
 
     for module in _modules(model):
         cls = stock_class(module)
         if (processor := processor_of(module)) is not None:
-            set_layer_backend(module, backend)
-            reason = obstacle(processor.__class__) or _dispatched_elsewhere(processor)
+            switch_layer(module, settings)
+            reason = obstacle(processor.__class__) or dispatched_elsewhere(processor)
             if not reason and is_fused(processor.__class__):
                 found.fused += 1
             else:
@@ -86,7 +89,7 @@ def _patch_model(model: nn.Module, backend: str) -> Component:
             count(f"{cls.__name__} uses torch's own multi-head attention")
         elif calls_sdpa(cls) and module not in covered:
             if not (reason := obstacle(cls)):
-                set_module_backend(module, backend)
+                switch_module(module, settings)
             count(reason)
     return found
 
@@ -97,12 +100,24 @@ def _modules(model: nn.Module) -> list[nn.Module]:
     return [module for module in model.modules() if id(module) not in processors]
 
 
-def _dispatched_elsewhere(processor: Any) -> str | None:
-    if not hasattr(processor, "_attention_backend"):
-        return None
-    from attnproc.processors.calls import stock_reason
+def _patch_transformers_model(model: nn.Module, settings: Settings) -> str | None:
+    """Why the model stays stock, if it does."""
+    if failure := _transformers_failure():
+        return failure
+    from attnproc.integrations.transformers import patch_model
 
-    return stock_reason(processor._attention_backend, getattr(processor, "_parallel_config", None))
+    return patch_model(model, settings)
+
+
+def _unpatch_transformers_model(model: nn.Module) -> None:
+    if not _transformers_failure():
+        from attnproc.integrations.transformers import unpatch_model
+
+        unpatch_model(model)
+
+
+def _transformers_failure() -> str | None:
+    return next((cause for name, cause in after_import.failures.items() if "transformers" in name.split(".")), None)
 
 
 def _transformers_models(module: nn.Module) -> Iterator[nn.Module]:

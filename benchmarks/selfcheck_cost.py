@@ -15,13 +15,14 @@ from unittest import mock
 import torch
 
 import attnproc
-from attnproc import selfcheck
 from attnproc.cli.common import hardware, versions
 from attnproc.cli.shapes import SHAPES
-from attnproc.prologue import prologue
-from attnproc_kernels import launch
-from attnproc_kernels.hopper import kernels  # noqa: F401  Loading Gluon is part of compiling, not of the check.
+from attnproc.ops.prologue.function import prologue
+from attnproc.runtime import selfcheck
+from attnproc.settings import Settings
+from attnproc_kernels.attention.hopper import kernels  # noqa: F401  Loading Gluon is no part of the check.
 from attnproc_kernels.prologue import Norm, Rope, Stream
+from attnproc_kernels.runtime import launch
 
 NAMES = ["flux-joint", "flux-joint-padded", "sd3-joint", "sd15-self-d40", "sd15-self-d160", "sdxl-cross", "vae-mid"]
 
@@ -33,7 +34,8 @@ def use_every_variant(device: torch.device) -> None:
     for kind, heads, dim in ("rms", 24, 128), ("layer", 48, 64):
         x = torch.ones(1, 64, heads, dim, device=device, dtype=torch.bfloat16, requires_grad=True)
         weight, table = x.new_ones(dim, requires_grad=True), torch.ones(64, dim, device=device)
-        prologue(Stream(x, Norm(kind, 1e-6, False, weight), Rope(table, table, False))).sum().backward()
+        stream = Stream(x, Norm(kind, 1e-6, False, weight), Rope(table, table, False))
+        prologue(stream, settings=Settings()).sum().backward()
 
 
 def timed(function: Callable[..., Any], log: list[float]) -> Callable[..., Any]:

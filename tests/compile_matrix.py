@@ -1,4 +1,4 @@
-"""Compile, with no GPU, the tiles that dispatch chooses on each card, and check that they fit its shared memory.
+"""Compile, with no GPU, the tiles that each card gets, and check that they fit its shared memory.
 
 python -m tests.compile_matrix [TARGET ...]
 """
@@ -16,12 +16,13 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import get_ptxas
 
-from attnproc_kernels import cuda_driver, swiglu
-from attnproc_kernels.hopper.kernels import HopperKernels
-from attnproc_kernels.launch import Card, Descriptor, number_types
-from attnproc_kernels.portable.kernels import PortableKernels
-from attnproc_kernels.problem import DoesNotFit, Problem
+from attnproc_kernels import swiglu
+from attnproc_kernels.attention.hopper.kernels import HopperKernels
+from attnproc_kernels.attention.portable.kernels import PortableKernels
+from attnproc_kernels.attention.problem import Problem
 from attnproc_kernels.prologue.launchers import representative_variants
+from attnproc_kernels.runtime import DoesNotFit, cuda_driver
+from attnproc_kernels.runtime.launch import Card, Descriptor, number_types
 
 KB = 1024
 CARDS = {
@@ -49,12 +50,18 @@ PORTABLE = [
 HOPPER = [
     Problem(BF16, 64, 64, training=True),
     Problem(BF16, 128, 128, training=True),
-    Problem(BF16, 64, 64, tall_tiles=True),
-    Problem(BF16, 128, 128, torch.bool, tall_tiles=True),
     Problem(BF16, 128, 128, torch.bool, training=True),
-    Problem(FP16, 40, 40, torch.bool, tall_tiles=True, training=True),
     Problem(FP16, 72, 48, training=True),
 ]
+HOPPER_TALL = [
+    Problem(BF16, 64, 64),
+    Problem(BF16, 128, 128, torch.bool),
+    Problem(FP16, 40, 40, torch.bool, training=True),
+]
+
+
+def tall_hopper_kernels(problem, card):
+    return HopperKernels(problem, card, tall_tiles=True)
 
 
 def may_fall_back(problem):
@@ -106,6 +113,7 @@ def check(job):
 
 def main(names):
     jobs = [(name, HopperKernels, problem) for name in names if name == "sm90" for problem in HOPPER]
+    jobs += [(name, tall_hopper_kernels, problem) for name in names if name == "sm90" for problem in HOPPER_TALL]
     jobs += [(name, PortableKernels, problem) for name in names for problem in PORTABLE]
     jobs += [(name, None, None) for name in names]
     print(f"Triton {triton.__version__}")

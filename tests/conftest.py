@@ -32,6 +32,20 @@ def device():
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
+@pytest.fixture(params=["chunked", "triton"])
+def backend(request):
+    """Chunked math alone would hide the faults of the fused prologue."""
+    if request.param == "triton":
+        pytest.importorskip("triton")
+    return request.param
+
+
+@pytest.fixture
+def without_gradients():
+    with torch.no_grad():
+        yield
+
+
 @pytest.fixture
 def set_threads():
     """`torch.set_num_threads`, for this test only. Chunked math sizes a CPU's tiles by it."""
@@ -49,7 +63,8 @@ def seeded():
 def tall_tiles(request):
     if request.node.get_closest_marker("tall_tiles"):
         request.getfixturevalue("fresh_dispatch")
-        request.getfixturevalue("monkeypatch").setattr("attnproc_kernels.problem.prefers_tall_tiles", lambda *_: True)
+        chooser = "attnproc_kernels.attention.hopper.tuning.prefers_tall_tiles"
+        request.getfixturevalue("monkeypatch").setattr(chooser, lambda *_: True)
 
 
 @pytest.fixture

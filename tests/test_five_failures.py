@@ -68,7 +68,7 @@ def test_xformers_517_float32_gradients_above_dim_64_are_not_zero(target, dim, v
 @pytest.mark.parametrize(("dim", "v_dim"), [(80, 80), (128, 128), (32, 264)])
 @pytest.mark.filterwarnings("ignore::attnproc.dispatch.FallbackWarning")
 def test_xformers_517_on_a_card_with_little_shared_memory(monkeypatch, request, kilobytes, dim, v_dim):
-    from attnproc_kernels.launch import Card
+    from attnproc_kernels.runtime.launch import Card
 
     case = Target("auto", torch.float32).case(dim=dim, v_dim=v_dim)
     card = Card.of(case.q.device)

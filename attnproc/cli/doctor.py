@@ -14,12 +14,13 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from tqdm import tqdm
 
-from attnproc import backends, dispatch
+from attnproc import dispatch
 from attnproc.cli.common import DTYPES, best_device, half_dtype, hardware, one_line, versions
 from attnproc.cli.models import MODELS
 from attnproc.cli.shapes import SHAPES, Inputs, Shape, exact_head, head_error, relative_error
-from attnproc.functional import attention, explain
+from attnproc.ops.attention.function import attention, explain
 from attnproc.patching import patch
+from attnproc.settings import BACKEND_NAMES
 
 Finding = dict[str, Any]
 
@@ -65,7 +66,7 @@ def examine(device: torch.device, dtype: torch.dtype | None) -> dict[str, Any]:
     report: dict[str, Any] = {
         "hardware": hardware(device),
         "versions": versions(),
-        "refusals": {name: _refusals(name, device, dtype_of("flux")) for name in backends.NAMES if name != "auto"},
+        "refusals": {name: _refusals(name, device, dtype_of("flux")) for name in BACKEND_NAMES if name != "auto"},
         "attention": findings(_check_attention, CHECKED_SHAPES, "attention"),
         "models": findings(_check_model, CHECKED_MODELS, "models"),
         "set_aside": dispatch.failures(),

@@ -11,6 +11,8 @@ import torch
 from diffusers.models.embeddings import get_3d_rotary_pos_embed
 from torch import Tensor
 
+from attnproc.integrations.diffusers_private import kept_in_float32
+
 Draw = Callable[..., Tensor]
 
 # What a miniature gets for each of these settings, if its class has the setting. Head dims are not among them.
@@ -59,7 +61,7 @@ class Denoiser:
         with device:
             model = getattr(diffusers, self.model_class)(**self.config)
         # As from_pretrained casts it, which model.to() does not.
-        in_float32 = set(model._keep_in_fp32_modules or ())
+        in_float32 = kept_in_float32(model)
         for name, tensor in itertools.chain(model.named_parameters(), model.named_buffers()):
             if tensor.is_floating_point() and in_float32.isdisjoint(name.split(".")):
                 tensor.data = tensor.data.to(dtype)

@@ -5,30 +5,24 @@ import math
 from typing import Any
 
 import torch
-from diffusers.models import attention_dispatch
 from torch import Tensor
 
-from attnproc import ops
-from attnproc_kernels.problem import score_unit
-
-_ENGINE = "_templated_context_parallel_attention"
-
-
-def obstacle() -> str | None:
-    """Why context-parallel calls have to stay stock, if they do."""
-    return None if hasattr(attention_dispatch, _ENGINE) else f"this version of diffusers has no {_ENGINE}"
+from attnproc.integrations import diffusers_private
+from attnproc.ops.attention import operator
+from attnproc.settings import Settings
+from attnproc_kernels.attention.problem import score_unit
 
 
-def attention(
+def attend(
     q: Tensor,
     k: Tensor,
     v: Tensor,
+    settings: Settings,
+    mask: Tensor | None = None,
+    causal: bool = False,
+    scale: float | None = None,
+    dropout_p: float = 0.0,
     *,
-    mask: Tensor | None,
-    causal: bool,
-    scale: float | None,
-    dropout_p: float,
-    backend: str,
     parallel_config: Any,
 ) -> Tensor:
     """As `attnproc.attention`, where each rank holds a part of the tokens."""
@@ -41,9 +35,9 @@ def attention(
         if mask.requires_grad and torch.is_grad_enabled():
             raise ValueError("context parallelism computes no gradient for a mask")
         mask = mask[(None,) * (4 - mask.dim())]
-    q, k, v, mask = ops.autocast(q, k, v, mask)
+    q, k, v, mask = operator.autocast(q, k, v, mask)
     training = torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
-    return getattr(attention_dispatch, _ENGINE)(
+    return diffusers_private.run_context_parallel(
         q,
         k,
         v,
@@ -51,9 +45,9 @@ def attention(
         is_causal=causal,
         scale=q.shape[3] ** -0.5 if scale is None else scale,
         enable_gqa=q.shape[2] != k.shape[2],
-        forward_op=functools.partial(_forward, backend=backend, training=training),
-        backward_op=functools.partial(_backward, backend=backend),
-        _parallel_config=parallel_config,
+        forward=functools.partial(_forward, settings=settings, training=training),
+        backward=functools.partial(_backward, settings=settings),
+        config=parallel_config,
     )
 
 
@@ -68,15 +62,15 @@ def _forward(
     scale: float,
     enable_gqa: bool,
     return_lse: bool,
-    _save_ctx: bool,
-    _parallel_config: Any,
     *,
-    backend: str,
+    save: bool,
+    settings: Settings,
     training: bool,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Ulysses calls this once, with all tokens of some heads. The ring calls it for each rank's keys."""
-    out, stats = ops.attention(q, k, v, mask, False, scale, 0.0, None, backend, training or return_lse, False)
-    if _save_ctx:
+    meaning = (False, scale, 0.0, None)
+    out, stats = operator.attention(q, k, v, mask, *meaning, settings.backend, training or return_lse, False)
+    if save:
         ctx.scale = scale
         # The ring merges its parts, and hands the merged results to the backward pass itself.
         ctx.save_for_backward(q, k, v, mask, *((None, None) if return_lse else (out, stats)))
@@ -95,7 +89,7 @@ def _backward(
     out: Tensor | None = None,
     lse: Tensor | None = None,
     *,
-    backend: str,
+    settings: Settings,
 ) -> tuple[Tensor, ...]:
     q, k, v, mask, own_out, stats = ctx.saved_tensors
     if lse is None:
@@ -103,4 +97,5 @@ def _backward(
     else:
         k, v = key, value
         stats = torch.stack([torch.zeros_like(lse), lse / math.log(2)]).transpose(2, 3)
-    return ops.attention_backward(d_out, q, k, v, mask, out, stats, False, ctx.scale, 0.0, None, backend, False)[:3]
+    meaning = (False, ctx.scale, 0.0, None)
+    return operator.attention_backward(d_out, q, k, v, mask, out, stats, *meaning, settings.backend, False)[:3]

@@ -13,11 +13,12 @@ from transformers.configuration_utils import PreTrainedConfig
 from transformers.masking_utils import AttentionMaskInterface, sdpa_mask
 from transformers.modeling_utils import AttentionInterface, PreTrainedModel
 
-from attnproc import backends
-from attnproc.functional import attention
+from attnproc.integrations import transformers_private as private
+from attnproc.ops.attention.function import attend
+from attnproc.settings import BACKEND_NAMES, Settings
 
-# A config holds one string, so each backend is an implementation of its own.
-NAMES = {backend: f"attnproc_{backend}" for backend in backends.NAMES} | {"auto": "attnproc"}
+# A config holds one string, so each value of the settings is an implementation of its own.
+NAMES = {Settings(backend): f"attnproc_{backend}" for backend in BACKEND_NAMES} | {Settings(): "attnproc"}
 
 # Keywords that change the mathematics. All others are for flash attention, and repeat what the mask says.
 UNSUPPORTED = {
@@ -39,12 +40,11 @@ class Switched(NamedTuple):
 
 
 def register() -> None:
-    """Make our names valid values of `attn_implementation`."""
-    for backend, name in NAMES.items():
-        AttentionInterface.register(name, functools.partial(attention_forward, backend=backend))
-        # transformers builds no mask at all for a name that is missing here.
-        AttentionMaskInterface.register(name, sdpa_mask)
+    """Make our names valid values of `attn_implementation`. In this order, an error leaves no name half valid."""
     PreTrainedModel.get_correct_attn_implementation = _check_implementation
+    for settings, name in NAMES.items():
+        AttentionMaskInterface.register(name, sdpa_mask)  # transformers builds no mask at all for a name missing here.
+        AttentionInterface.register(name, functools.partial(attention_forward, settings=settings))
 
 
 def attention_forward(
@@ -58,7 +58,7 @@ def attention_forward(
     is_causal: bool | None = None,
     position_bias: Tensor | None = None,
     *,
-    backend: str,
+    settings: Settings,
     **options: Any,
 ) -> tuple[Tensor, None]:
     """[batch, heads, tokens, dim] in, and [batch, tokens, heads, dim] out with no attention weights."""
@@ -85,10 +85,10 @@ def attention_forward(
     if query.shape[0] == 1:  # Learned queries serve the whole batch.
         query = query.expand(key.shape[0], -1, -1, -1)
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    return attention(q, k, v, mask=mask, causal=causal, scale=scaling, dropout_p=dropout, backend=backend), None
+    return attend(q, k, v, settings, mask, causal, scaling, dropout), None
 
 
-def patch_model(model: nn.Module, backend: str) -> str | None:
+def patch_model(model: nn.Module, settings: Settings) -> str | None:
     """Switch the model to our attention. Returns None if it is switched, and otherwise why it stays stock."""
     if reason := next(_refusals(model), None):
         return reason
@@ -98,10 +98,10 @@ def patch_model(model: nn.Module, backend: str) -> str | None:
         for module, name, config in _configs(model):
             setattr(module, name, copy.deepcopy(config, copies))
         configs = [config for config in copies.values() if isinstance(config, PreTrainedConfig)]
-        vars(model)["_attnproc_switched"] = [Switched(config, config._attn_implementation) for config in configs]
+        vars(model)["_attnproc_switched"] = [Switched(config, private.implementation(config)) for config in configs]
     # `set_attn_implementation` would miss the stacks that hold a copy of the config, as UMT5's encoder does.
     for config, _ in vars(model)["_attnproc_switched"]:
-        config._attn_implementation = {"": NAMES[backend]}
+        private.set_implementation(config, NAMES[settings])
     return None
 
 
@@ -109,8 +109,8 @@ def unpatch_model(model: nn.Module) -> None:
     """Go back to the implementation that the model had, or to SDPA if it was loaded with ours."""
     held = [Switched(config, "sdpa") for _, _, config in _configs(model)]
     for config, implementation in [*vars(model).pop("_attnproc_switched", []), *held]:
-        if config._attn_implementation in NAMES.values():
-            config._attn_implementation = {"": implementation}
+        if private.implementation(config) in NAMES.values():
+            private.set_implementation(config, implementation)
 
 
 def _configs(model: nn.Module) -> list[tuple[nn.Module, str, PreTrainedConfig]]:
@@ -124,8 +124,10 @@ def _configs(model: nn.Module) -> list[tuple[nn.Module, str, PreTrainedConfig]]:
 
 def _refusals(model: nn.Module) -> Iterator[str]:
     for _, _, config in _configs(model):
-        if config._attn_implementation not in (None, "eager", "sdpa", *NAMES.values()):
-            yield f'attn_implementation="{config._attn_implementation}" was chosen for it'
+        if reason := private.implementation_obstacle(config):
+            yield reason
+        if (chosen := private.implementation(config)) not in (None, "eager", "sdpa", *NAMES.values()):
+            yield f'attn_implementation="{chosen}" was chosen for it'
         if getattr(config, "attn_logit_softcapping", None) is not None:
             yield f"it uses {UNSUPPORTED['softcap']}"
         if config.output_attentions:
@@ -141,15 +143,15 @@ def _class_refusals(model_class: type[PreTrainedModel]) -> Iterator[str]:
     No flag tells, so this reads the source, as transformers does for the same question.
     """
     name = model_class.__name__
-    if not getattr(model_class, "_supports_sdpa", False):
-        yield f"transformers offers no fused attention for {name}"
+    if reason := private.sdpa_obstacle(model_class):
+        yield reason
     for base in model_class.__mro__:
         if not issubclass(base, PreTrainedModel) or base is PreTrainedModel:
             continue
         source = _source(base)
         if re.search(r"^class \w*Attention\w*\(", source, re.M) and "ALL_ATTENTION_FUNCTIONS" not in source:
             yield f"{name} computes attention without transformers' attention interface"
-        if re.search(r'_attn_implementation (==|!=|in|not in) .*"sdpa"', source):
+        if private.tests_for_the_name_sdpa(source):
             yield f'{name} has code that runs only for the name "sdpa"'
         for arguments in re.findall(r"attention_interface\((.*?)\n\s*\)\n", source, re.S):
             # A softcap may be None, which only the config can tell.

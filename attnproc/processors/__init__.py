@@ -2,7 +2,7 @@
 
 from typing import NoReturn
 
-from attnproc.functional import check_backend
+from attnproc.settings import Settings
 
 
 class EffAttnProcessor:
@@ -13,8 +13,11 @@ class EffAttnProcessor:
     """
 
     def __init__(self, backend: str = "auto") -> None:
-        check_backend(backend)
-        self.backend = backend
+        self.backend = Settings(backend).checked().backend
+
+    @property
+    def settings(self) -> Settings:
+        return Settings(self.backend)
 
     def __repr__(self) -> str:
         return f"EffAttnProcessor(backend={self.backend!r})"

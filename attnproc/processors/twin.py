@@ -13,6 +13,9 @@ from typing import Any
 
 import torch
 
+from attnproc.ops.attention.sdpa import scaled_dot_product_attention
+from attnproc.settings import Settings
+
 SDPA = "scaled_dot_product_attention"
 DISPATCH = "dispatch_attention_fn"
 
@@ -34,12 +37,12 @@ def calls_sdpa(cls: type) -> bool:
 
 
 @cache
-def twin_class(stock: type, backend: str) -> type:
-    namespace = _namespace(stock.__module__, backend)
-    methods = {name: _rebind(method, backend) for name, method in vars(stock).items() if _attends(method)}
+def twin_class(stock: type, settings: Settings) -> type:
+    namespace = _namespace(stock.__module__, settings)
+    methods = {name: _rebind(method, settings) for name, method in vars(stock).items() if _attends(method)}
     # Each stock base is preceded by its own twin, so that inherited methods and `super()` lead to us too.
-    bases = (stock, *(twin_class(base, backend) for base in stock.__bases__ if calls_sdpa(base)))
-    return type(stock.__name__, bases, {"__module__": namespace["__name__"], "attnproc_backend": backend, **methods})
+    bases = (stock, *(twin_class(base, settings) for base in stock.__bases__ if calls_sdpa(base)))
+    return type(stock.__name__, bases, {"__module__": namespace["__name__"], "attnproc_settings": settings, **methods})
 
 
 def _attends(function: object) -> bool:
@@ -70,8 +73,8 @@ def _is_defined_in(namespace: dict[str, Any], value: object) -> bool:
     return isinstance(value, FunctionType) and value.__globals__ is namespace
 
 
-def _rebind(function: FunctionType, backend: str) -> FunctionType:
-    return _with_globals(function, _namespace(function.__globals__["__name__"], backend))
+def _rebind(function: FunctionType, settings: Settings) -> FunctionType:
+    return _with_globals(function, _namespace(function.__globals__["__name__"], settings))
 
 
 def _with_globals(function: FunctionType, namespace: dict[str, Any]) -> FunctionType:
@@ -84,18 +87,19 @@ def _with_globals(function: FunctionType, namespace: dict[str, Any]) -> Function
 
 
 @cache
-def _namespace(module_name: str, backend: str) -> dict[str, Any]:
-    from attnproc.processors.calls import dispatch_on, sdpa_on
+def _namespace(module_name: str, settings: Settings) -> dict[str, Any]:
+    from attnproc.processors.stand_ins import dispatch_with
 
-    functional = _overlay(torch.nn.functional, scaled_dot_product_attention=sdpa_on(backend))
+    sdpa = partial(scaled_dot_product_attention, **settings._asdict())
+    functional = _overlay(torch.nn.functional, scaled_dot_product_attention=sdpa)
     nn = _overlay(torch.nn, functional=functional)
     overlays = {torch.nn.functional: functional, torch.nn: nn, torch: _overlay(torch, nn=nn)}
 
-    private = ModuleType(f"attnproc.twins.{backend}.{module_name}")
+    private = ModuleType(f"attnproc.twins.{'_'.join(map(str, settings))}.{module_name}")
     stock, namespace = vars(sys.modules[module_name]), vars(private)
     for name, value in stock.items():
         if name == DISPATCH:
-            value = dispatch_on(backend)
+            value = dispatch_with(settings)
         elif isinstance(value, ModuleType):
             value = overlays.get(value, value)
         elif _is_defined_in(stock, value) and _attends(value):

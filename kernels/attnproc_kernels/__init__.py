@@ -1,1 +1,1 @@
-"""Attention kernels: tensors in, tensors out. This module and `problem` import without Triton."""
+"""The kernels: tensors in, tensors out. What describes a problem imports without Triton."""

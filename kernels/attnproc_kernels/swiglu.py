@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from attnproc_kernels.launch import Pointer, Stride, Variant
+from attnproc_kernels.runtime.launch import Pointer, Stride, Variant
 
 VECTOR = 8
 _BLOCK = 2048

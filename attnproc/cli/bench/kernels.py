@@ -14,7 +14,8 @@ from torch.nn.functional import scaled_dot_product_attention
 from attnproc.cli.bench.timing import Call, Stopwatch
 from attnproc.cli.common import one_line
 from attnproc.cli.shapes import Inputs, Shape, exact_head, head_error
-from attnproc.functional import attention
+from attnproc.ops.attention.function import attention
+from attnproc.runtime import torch_private
 
 Attend = Callable[[Tensor, Tensor, Tensor], Any]
 
@@ -116,5 +117,4 @@ def _flex(inputs: Inputs) -> Attend:
 
 def _default_sdpa_kernel(inputs: Inputs, backward: bool) -> str:
     q, k, v = (x.detach().transpose(1, 2).requires_grad_(backward) for x in inputs[:3])
-    chosen = SDPBackend(torch._fused_sdp_choice(q, k, v, inputs.mask))
-    return chosen.name.removesuffix("_ATTENTION").lower()
+    return torch_private.default_sdpa_kernel(q, k, v, inputs.mask)

@@ -42,7 +42,7 @@ def measure_compiled(denoiser: Denoiser, dtype: torch.dtype, against: str, watch
         if type(module).__name__.endswith(("TransformerBlock", "CogVideoXBlock")):
             module.compile(fullgraph=True, dynamic=False)
     # The limit counts compilations of one function, and here every kind of block is compiled for two models.
-    with torch._dynamo.config.patch(recompile_limit=64):
+    with torch.compiler.config.patch(recompile_limit=64):  # type: ignore[attr-defined]
         return _compare(partial(_denoise, inputs=inputs), stock, patched, watch)
 
 

@@ -6,13 +6,14 @@ import torch
 from diffusers.models.attention_processor import CogVideoXAttnProcessor2_0
 from torch import Tensor
 
-from attnproc.processors.calls import needs_twin
-from attnproc.processors.fused.layers import Layer, attend_alone, project_out
 from attnproc.processors.fused.parts import QK_NORMS, read_norms, read_rope
+from attnproc.processors.fused.steps import Layer, attend_alone, project_out
+from attnproc.processors.stand_ins import needs_twin
+from attnproc.settings import Settings
 
 
 class CogVideoXProcessor(CogVideoXAttnProcessor2_0):
-    attnproc_backend: str
+    attnproc_settings: Settings
 
     def __call__(
         self,
@@ -29,7 +30,7 @@ class CogVideoXProcessor(CogVideoXAttnProcessor2_0):
         if norms is None or unusual_rope or attention_mask is not None or needs_twin(self):
             return super().__call__(attn, video, text, attention_mask, tables)
 
-        layer = Layer(attn, self.attnproc_backend, norms, (attn.heads, -1))
+        layer = Layer(attn, self.attnproc_settings, norms, (attn.heads, -1))
         out = project_out(attn, attend_alone(layer, torch.cat([text, video], 1), rope))
         text, video = out.split_with_sizes([text.shape[1], video.shape[1]], 1)
         return video, text

@@ -5,14 +5,15 @@ from typing import Any
 from diffusers.models.transformers.transformer_flux import FluxAttnProcessor
 from torch import Tensor
 
-from attnproc.processors.calls import needs_twin
-from attnproc.processors.fused.layers import Layer, attend_alone, attend_jointly, project_out
 from attnproc.processors.fused.parts import JOINT_NORMS, QK_NORMS, read_norms, read_rope
+from attnproc.processors.fused.steps import Layer, attend_alone, attend_jointly, project_out
+from attnproc.processors.stand_ins import needs_twin
+from attnproc.settings import Settings
 from attnproc_kernels.prologue import Rope
 
 
 class FluxProcessor(FluxAttnProcessor):
-    attnproc_backend: str
+    attnproc_settings: Settings
 
     def __call__(
         self,
@@ -23,11 +24,11 @@ class FluxProcessor(FluxAttnProcessor):
         image_rotary_emb: tuple[Tensor, Tensor] | None = None,
     ) -> Tensor | tuple[Tensor, Tensor]:
         call = attn, hidden_states, encoder_hidden_states, attention_mask, image_rotary_emb
-        out = attend(self, *call)
+        out = run_block(self, *call)
         return super().__call__(*call) if out is None else out
 
 
-def attend(
+def run_block(
     processor: Any, attn: Any, image: Tensor, text: Tensor | None, mask: Tensor | None, tables: Any
 ) -> Tensor | tuple[Tensor, Tensor] | None:
     """A double block's two outputs or a single block's unprojected one. None if the call is one for the twin."""
@@ -39,7 +40,7 @@ def attend(
     if norms is None or rope is None:
         return None
 
-    layer = Layer(attn, processor.attnproc_backend, norms, (-1, attn.head_dim), attn.fused_projections)
+    layer = Layer(attn, processor.attnproc_settings, norms, (-1, attn.head_dim), attn.fused_projections)
     if text is None:
         return attend_alone(layer, image, rope, mask)
     text_rope = Rope(rope.cos[:text_tokens], rope.sin[:text_tokens])

@@ -10,16 +10,17 @@ from diffusers.models.transformers.transformer_flux2 import (
 )
 from torch import Tensor, nn
 
-from attnproc.functional import attention
+from attnproc.ops.attention.function import attend
+from attnproc.ops.prologue.function import prologue
+from attnproc.ops.swiglu.function import join_swiglu
 from attnproc.processors.fused import flux
 from attnproc.processors.fused.parts import QK_NORMS, is_watched, read_norms, read_rope
-from attnproc.prologue import prologue
-from attnproc.swiglu import join_swiglu
+from attnproc.settings import Settings
 from attnproc_kernels.prologue import Stream
 
 
 class Flux2Processor(Flux2AttnProcessor):
-    attnproc_backend: str
+    attnproc_settings: Settings
 
     def __call__(
         self,
@@ -30,12 +31,12 @@ class Flux2Processor(Flux2AttnProcessor):
         image_rotary_emb: tuple[Tensor, Tensor] | None = None,
     ) -> Tensor | tuple[Tensor, Tensor]:
         call = attn, hidden_states, encoder_hidden_states, attention_mask, image_rotary_emb
-        out = None if encoder_hidden_states is None else flux.attend(self, *call)
+        out = None if encoder_hidden_states is None else flux.run_block(self, *call)
         return super().__call__(*call) if out is None else out
 
 
 class Flux2ParallelProcessor(Flux2ParallelSelfAttnProcessor):
-    attnproc_backend: str
+    attnproc_settings: Settings
 
     def __call__(
         self,
@@ -44,7 +45,7 @@ class Flux2ParallelProcessor(Flux2ParallelSelfAttnProcessor):
         attention_mask: Tensor | None = None,
         image_rotary_emb: tuple[Tensor, Tensor] | None = None,
     ) -> Tensor:
-        device, backend = hidden_states.device, self.attnproc_backend
+        device, settings = hidden_states.device, self.attnproc_settings
         if (
             not flux.is_usual(self, attention_mask, image_rotary_emb)
             or not _is_stock_swiglu(attn.mlp_act_fn)
@@ -59,11 +60,11 @@ class Flux2ParallelProcessor(Flux2ParallelSelfAttnProcessor):
         width = total * attn.inner_dim // (3 * attn.inner_dim + attn.mlp_hidden_dim * attn.mlp_mult_factor)
         *qkv, mlp = projected.split_with_sizes([width, width, width, total - 3 * width], -1)
         q, k, v = (torch.unflatten(x, -1, (-1, attn.head_dim)) for x in qkv)
-        q = prologue(Stream(q, norms[0], rope), backend=backend)
-        k = prologue(Stream(k, norms[1], rope), backend=backend)
-        attended = attention(q, k, v, mask=attention_mask, backend=backend).flatten(2)
+        q = prologue(Stream(q, norms[0], rope), settings=settings)
+        k = prologue(Stream(k, norms[1], rope), settings=settings)
+        attended = attend(q, k, v, settings, attention_mask).flatten(2)
         del projected, qkv, q, k, v
-        return attn.to_out(join_swiglu(attended, mlp, backend))
+        return attn.to_out(join_swiglu(attended, mlp, settings))
 
 
 def _is_stock_swiglu(module: Any) -> bool:

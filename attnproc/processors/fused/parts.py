@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from diffusers.models.normalization import RMSNorm
 from torch import Tensor, nn
-from torch.nn.modules import module as torch_module
 
+from attnproc.runtime import torch_private
 from attnproc_kernels.prologue import Norm, Rope
 
 QK_NORMS = ("norm_q", "norm_k")
@@ -16,17 +16,7 @@ _NORM_KINDS = {nn.RMSNorm: "rms", RMSNorm: "rms", nn.LayerNorm: "layer"}
 
 def is_watched(module: nn.Module) -> bool:
     """Whether calling the module would run more than its class's forward: hooks, offloading, casting."""
-    return bool(
-        "forward" in module.__dict__
-        or module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or torch_module._global_forward_hooks
-        or torch_module._global_forward_pre_hooks
-        or torch_module._global_backward_hooks
-        or torch_module._global_backward_pre_hooks
-    )
+    return "forward" in module.__dict__ or torch_private.may_have_hooks(module)
 
 
 def read_norms(

@@ -7,14 +7,15 @@ import torch.nn.functional as F
 from diffusers.models.transformers.transformer_qwenimage import QwenDoubleStreamAttnProcessor2_0
 from torch import Tensor
 
-from attnproc.processors.calls import needs_twin
-from attnproc.processors.fused.layers import Layer, attend_jointly, project_out
 from attnproc.processors.fused.parts import JOINT_NORMS, read_norms, read_rope
+from attnproc.processors.fused.steps import Layer, attend_jointly, project_out
+from attnproc.processors.stand_ins import needs_twin
+from attnproc.settings import Settings
 from attnproc_kernels.prologue import Rope
 
 
 class QwenImageProcessor(QwenDoubleStreamAttnProcessor2_0):
-    attnproc_backend: str
+    attnproc_settings: Settings
 
     def __call__(
         self,
@@ -39,7 +40,7 @@ class QwenImageProcessor(QwenDoubleStreamAttnProcessor2_0):
             return super().__call__(attn, image, text, text_mask, attention_mask, image_rotary_emb)
 
         mask = None if text_mask is None else F.pad(text_mask, (0, image.shape[1]), value=True)[:, None, None]
-        layer = Layer(attn, self.attnproc_backend, norms, (-1, attn.inner_dim // attn.heads))
+        layer = Layer(attn, self.attnproc_settings, norms, (-1, attn.inner_dim // attn.heads))
         text, image = attend_jointly(layer, text, image, text_rope, image_rope, mask)
         return project_out(attn, image), attn.to_add_out(text)
 

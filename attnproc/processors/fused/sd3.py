@@ -5,13 +5,14 @@ from typing import Any
 from diffusers.models.attention_processor import JointAttnProcessor2_0
 from torch import Tensor
 
-from attnproc.processors.calls import needs_twin
-from attnproc.processors.fused.layers import Layer, attend_alone, attend_jointly, project_out
 from attnproc.processors.fused.parts import JOINT_NORMS, QK_NORMS, read_norms
+from attnproc.processors.fused.steps import Layer, attend_alone, attend_jointly, project_out
+from attnproc.processors.stand_ins import needs_twin
+from attnproc.settings import Settings
 
 
 class SD3Processor(JointAttnProcessor2_0):
-    attnproc_backend: str
+    attnproc_settings: Settings
 
     def __call__(
         self,
@@ -26,7 +27,7 @@ class SD3Processor(JointAttnProcessor2_0):
         if norms is None or needs_twin(self):
             return super().__call__(attn, hidden_states, encoder_hidden_states, attention_mask, *args, **kwargs)
 
-        layer = Layer(attn, self.attnproc_backend, norms, (attn.heads, -1))
+        layer = Layer(attn, self.attnproc_settings, norms, (attn.heads, -1))
         if encoder_hidden_states is None:
             return project_out(attn, attend_alone(layer, hidden_states))
         # The last block discards its text output, but hooks and other callers see it, so it is computed all the same.

@@ -5,13 +5,14 @@ from typing import Any
 from diffusers.models.attention_processor import AttnProcessor2_0
 from torch import Tensor
 
-from attnproc.functional import attention
-from attnproc.processors.calls import needs_twin
-from attnproc.processors.fused.layers import project_out
+from attnproc.ops.attention.function import attend
+from attnproc.processors.fused.steps import project_out
+from attnproc.processors.stand_ins import needs_twin
+from attnproc.settings import Settings
 
 
 class UNetProcessor(AttnProcessor2_0):
-    attnproc_backend: str
+    attnproc_settings: Settings
 
     def __call__(
         self,
@@ -41,12 +42,12 @@ class UNetProcessor(AttnProcessor2_0):
 
         q, k, v = attn.to_q(tokens), attn.to_k(context), attn.to_v(context)
         (batch, queries, width), heads, keys = q.shape, attn.heads, k.shape[1]
-        out = attention(
+        out = attend(
             q.view(batch, queries, heads, width // heads),
             k.view(batch, keys, heads, width // heads),
             v.view(batch, keys, heads, width // heads),
-            mask=None if attention_mask is None else attention_mask[:, None],
-            backend=self.attnproc_backend,
+            self.attnproc_settings,
+            None if attention_mask is None else attention_mask[:, None],
         )
         del q, k, v
         out = project_out(attn, out.flatten(2))

@@ -5,14 +5,15 @@ from typing import Any
 from diffusers.models.transformers.transformer_wan import WanAttnProcessor
 from torch import Tensor
 
-from attnproc.processors.calls import needs_twin
-from attnproc.processors.fused.layers import Layer, attend_alone, project_out
 from attnproc.processors.fused.parts import QK_NORMS, read_norms, read_rope
+from attnproc.processors.fused.steps import Layer, attend_alone, project_out
+from attnproc.processors.stand_ins import needs_twin
+from attnproc.settings import Settings
 from attnproc_kernels.prologue import Rope
 
 
 class WanProcessor(WanAttnProcessor):
-    attnproc_backend: str
+    attnproc_settings: Settings
 
     def __call__(
         self,
@@ -31,7 +32,7 @@ class WanProcessor(WanAttnProcessor):
         ):
             return super().__call__(attn, hidden_states, encoder_hidden_states, attention_mask, rotary_emb)
 
-        layer = Layer(attn, self.attnproc_backend, norms, (attn.heads, -1), attn.fused_projections)
+        layer = Layer(attn, self.attnproc_settings, norms, (attn.heads, -1), attn.fused_projections)
         return project_out(attn, attend_alone(layer, hidden_states, rope))
 
 

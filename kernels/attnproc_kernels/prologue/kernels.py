@@ -13,7 +13,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from attnproc_kernels.launch import Strides
+from attnproc_kernels.runtime.launch import Strides
 
 
 @dataclass(frozen=True)

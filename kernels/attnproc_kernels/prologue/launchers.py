@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from attnproc_kernels.launch import Pointer, Strides, Variant
 from attnproc_kernels.prologue import Form, Stream, kernels
+from attnproc_kernels.runtime.launch import Pointer, Strides, Variant
 
 TASKS = ("forward", "backward", "affine backward")
 _DTYPES = {torch.float16, torch.bfloat16, torch.float32, None}

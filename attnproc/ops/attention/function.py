@@ -1,0 +1,105 @@
+"""`attention` and `explain`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from attnproc.ops.attention import backends, operator
+from attnproc.ops.attention.arguments import Options, check_types, mask_values
+from attnproc.runtime import torch_private
+from attnproc.runtime.choosing import Explanation
+from attnproc.runtime.watchers import is_plain
+from attnproc.settings import Settings
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    mask: Tensor | None = None,
+    causal: bool = False,
+    scale: float | None = None,
+    dropout_p: float = 0.0,
+    backend: str = "auto",
+) -> Tensor:
+    """softmax(q kᵀ · scale + mask) v, as `scaled_dot_product_attention` defines it, with tokens before heads.
+
+    Args:
+        q: [batch, queries, heads, dim], with any strides.
+        k: [batch, keys, kv_heads, dim], where kv_heads divides heads.
+        v: [batch, keys, kv_heads, v dim].
+        mask: Broadcasts to [batch, heads, queries, keys]. A bool mask keeps where True; a float mask is added.
+        causal: Query i sees keys 0 to i. May be combined with a mask.
+        scale: 1 / sqrt(dim) unless given.
+        dropout_p: The share of weights to drop.
+        backend: "auto", or one of "hopper", "triton" and "chunked", which raises if it cannot serve the call.
+
+    Returns:
+        A contiguous [batch, queries, heads, v dim], so that `.flatten(2)` is a view.
+    """
+    return attend(q, k, v, Settings(backend), mask, causal, scale, dropout_p)
+
+
+def attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    settings: Settings,
+    mask: Tensor | None = None,
+    causal: bool = False,
+    scale: float | None = None,
+    dropout_p: float = 0.0,
+) -> Tensor:
+    """`attention`, for callers that carry their settings."""
+    q, k, v, mask, options = _normalise(q, k, v, settings, mask, causal, scale, dropout_p)
+    seed = torch.randint(2**62, (), device=q.device) if dropout_p > 0 else None
+    if not is_plain(q, k, v, mask):
+        meaning = (options.causal, options.scale, options.dropout_p, seed)
+        return operator.attention(q, k, v, mask, *meaning, settings.backend, options.training, options.mask_grad)[0]
+    if options.training:
+        return operator.EagerAttention.apply(q, k, v, mask, seed, options)
+    return backends.forward(q, k, v, mask, seed, options)[0]
+
+
+def explain(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    mask: Tensor | None = None,
+    causal: bool = False,
+    scale: float | None = None,
+    dropout_p: float = 0.0,
+    backend: str = "auto",
+) -> Explanation:
+    """The backend that `attention` gives these arguments, and why each faster one refuses. Print the result.
+
+    This compiles and checks the kernels, as a first call would.
+    """
+    return backends.choose(*_normalise(q, k, v, Settings(backend), mask, causal, scale, dropout_p)).explanation
+
+
+def _normalise(
+    q: Tensor, k: Tensor, v: Tensor, settings: Settings, mask: Any, causal: bool, scale: float | None, dropout_p: float
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Options]:
+    check_types(q, k, v)
+    if mask is not None:
+        mask = mask_values(mask, q.device)
+        if mask.dim() < 4:
+            mask = mask[(None,) * (4 - mask.dim())]
+    # torch would drop the tangent of an operator that has no forward derivative, without a word.
+    if torch_private.may_have_tangents() and any(
+        x is not None and forward_ad.unpack_dual(x).tangent is not None for x in (q, k, v, mask)
+    ):
+        raise NotImplementedError("attnproc.attention has no forward-mode derivative (JVP). Use stock attention.")
+    if torch_private.may_be_autocasting() or q.is_mps:
+        q, k, v, mask = operator.autocast(q, k, v, mask)
+    if scale is None:
+        scale = (q.shape[-1] or 1) ** -0.5 if q.dim() else 1.0
+    recording = torch.is_grad_enabled()
+    mask_grad = recording and mask is not None and mask.requires_grad
+    training = mask_grad or (recording and (q.requires_grad or k.requires_grad or v.requires_grad))
+    return q, k, v, mask, Options(bool(causal), float(scale), float(dropout_p), settings, training, mask_grad)

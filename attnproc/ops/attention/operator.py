@@ -1,0 +1,160 @@
+"""Attention as torch operators, for compilation, tracing and autograd.
+
+The backend is chosen inside them, on real tensors. Exported programs hold their schemas, which have no type for
+`Settings`: a new setting is a new last argument with a default.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attnproc.ops.attention import backends
+from attnproc.ops.attention.arguments import Options, check_arguments
+from attnproc.runtime.watchers import is_plain
+from attnproc.settings import Settings
+
+
+def autocast(*tensors: Any) -> tuple[Any, ...]:
+    """The tensors as autocast hands them to SDPA: floats in the autocast dtype, a mask too, but float64 left alone."""
+    device = tensors[0].device.type
+    if device == "meta" or not torch.is_autocast_enabled(device):
+        return tensors
+    dtype = torch.get_autocast_dtype(device)
+    return tuple(x.to(dtype) if x is not None and x.is_floating_point() and x.itemsize < 8 else x for x in tensors)
+
+
+@torch.library.custom_op("attnproc::attention", mutates_args=())
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    causal: bool,
+    scale: float,
+    dropout_p: float,
+    seed: Tensor | None,
+    backend: str,
+    training: bool,
+    mask_grad: bool,
+) -> tuple[Tensor, Tensor]:
+    """(out, stats). stats is empty unless training."""
+    options = Options(causal, scale, dropout_p, Settings(backend), training, mask_grad)
+    out, stats = backends.forward(q, k, v, mask, seed, options)
+    return out, _new_stats(q, 0) if stats is None else stats
+
+
+@torch.library.custom_op("attnproc::attention_backward", mutates_args=())
+def attention_backward(
+    d_out: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    out: Tensor,
+    stats: Tensor,
+    causal: bool,
+    scale: float,
+    dropout_p: float,
+    seed: Tensor | None,
+    backend: str,
+    mask_grad: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """(dq, dk, dv, d_mask). d_mask is empty unless mask_grad."""
+    options = Options(causal, scale, dropout_p, Settings(backend), True, mask_grad)
+    _check_saved(d_out, q, v, out, stats)
+    dq, dk, dv, d_mask = backends.backward(d_out, q, k, v, mask, out, stats, seed, options)
+    return dq, dk, dv, q.new_empty(0) if d_mask is None else d_mask
+
+
+def _stats_dtype(q: Tensor) -> torch.dtype:
+    return torch.float64 if q.dtype == torch.float64 else torch.float32
+
+
+def _new_stats(q: Tensor, *shape: int) -> Tensor:
+    return q.new_empty(shape, dtype=_stats_dtype(q))
+
+
+def _check_saved(d_out: Tensor, q: Tensor, v: Tensor, out: Tensor, stats: Tensor) -> None:
+    batch, queries, heads, _ = q.shape
+    like_out = ((batch, queries, heads, v.shape[3]), q.dtype, q.device)
+    like_stats = ((2, batch, heads, queries), _stats_dtype(q), q.device)
+    for name, x, wanted in (("d_out", d_out, like_out), ("out", out, like_out), ("stats", stats, like_stats)):
+        if (found := (tuple(x.shape), x.dtype, x.device)) != wanted:
+            raise ValueError(f"the shape, dtype and device of {name} must be {wanted}, not {found}")
+
+
+@attention.register_fake
+def _(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor]:
+    _, options = _seed_and_options(*rest)
+    check_arguments(q, k, v, mask, options)
+    batch, queries, heads, _ = q.shape
+    stats = _new_stats(q, 2, batch, heads, queries) if options.training else _new_stats(q, 0)
+    return q.new_empty(batch, queries, heads, v.shape[3]), stats
+
+
+@attention_backward.register_fake
+def _(d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *rest: Any) -> tuple[Tensor, ...]:
+    d_mask = mask.new_empty(mask.shape) if mask is not None and rest[-1] else q.new_empty(0)
+    return q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape), d_mask
+
+
+def _seed_and_options(
+    causal: bool, scale: float, dropout_p: float, seed: Tensor | None, backend: str, training: bool, mask_grad: bool
+) -> tuple[Tensor | None, Options]:
+    return seed, Options(causal, scale, dropout_p, Settings(backend), training, mask_grad)
+
+
+def _gradients(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+    """Of q, k, v and the mask."""
+    *tensors, seed = ctx.saved_tensors
+    causal, scale, dropout_p, settings, training, mask_grad = ctx.options
+    if not training:
+        raise RuntimeError("attnproc::attention was called with training=False, so it kept nothing for a backward pass")
+    # With create_graph=True the operator must run: it is what refuses a second derivative.
+    if is_plain(d_out, *tensors) and not torch.is_grad_enabled():
+        return backends.backward(d_out, *tensors, seed, ctx.options)  # type: ignore[call-arg]
+    meaning = (causal, scale, dropout_p, seed)
+    dq, dk, dv, d_mask = attention_backward(d_out, *tensors, *meaning, settings.backend, mask_grad)
+    return dq, dk, dv, d_mask if mask_grad else None
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    seed, ctx.options = _seed_and_options(*inputs[4:])
+    ctx.save_for_backward(*inputs[:4], *output, seed)
+    ctx.mark_non_differentiable(output[1])
+
+
+def _refuse_second_derivative(ctx: Any, *_: Tensor) -> None:
+    raise NotImplementedError("attnproc.attention has no second derivative (double backward). Use stock attention.")
+
+
+def _under_autocast(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor]:
+    tensors = autocast(q, k, v, mask)
+    with torch.autocast(q.device.type, enabled=False):
+        return attention(*tensors, *rest)
+
+
+attention.register_autograd(lambda ctx, d_out, _: (*_gradients(ctx, d_out), *[None] * 7), setup_context=_save)
+attention_backward.register_autograd(_refuse_second_derivative)
+# torch.library.register_autocast fixes the dtype, where SDPA follows the context's.
+_library = torch.library.Library("attnproc", "FRAGMENT")
+for _key in ("AutocastCPU", "AutocastCUDA"):
+    _library.impl("attention", _under_autocast, _key)
+
+
+class EagerAttention(torch.autograd.Function):
+    """The operator's autograd without the operator, for calls that are plain."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, seed: Tensor | None, options: Options
+    ) -> Tensor:
+        out, stats = backends.forward(q, k, v, mask, seed, options)
+        ctx.options = options
+        ctx.save_for_backward(q, k, v, mask, out, stats, seed)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, *d_out: Tensor) -> tuple[Tensor | None, ...]:
+        return *_gradients(ctx, *d_out), None, None

@@ -1,0 +1,56 @@
+"""Attention's part of the self-check."""
+
+import torch
+from torch import Tensor
+
+from attnproc.ops.attention import reference
+from attnproc.ops.attention.arguments import Call
+from attnproc.runtime.selfcheck import compare, generator
+from attnproc_kernels.attention.problem import FEW_KEYS, Kernels, Problem
+
+
+def check(kernels: Kernels, call: Call) -> None:
+    """Compare with chunked math. That runs on the CPU, where a fault of the GPU's software cannot reach it."""
+    problem, device = call.problem, call.device
+    scale = problem.dim**-0.5 * (-1 if problem.prescaled else 1)
+    q, k, v, d_out, mask = _awkward_input(problem, scale, small=device.type == "cpu")
+    q_there, k_there, v_there, d_out_there = (x.to(device, problem.dtype) for x in (q, k, v, d_out))
+    inputs = (q_there, k_there, v_there, mask if mask is None else mask.to(device))
+    options = (problem.causal, scale, 0.0, None)
+
+    out, stats = kernels.bind_forward(*inputs, scale)(*inputs)
+    expected, expected_stats = reference.forward(q, k, v, mask, *options, problem.training)
+    compare("output", out, expected, problem.dtype)
+    if stats is not None and expected_stats is not None:
+        gradients = kernels.bind_backward(d_out_there, *inputs, scale)(d_out_there, *inputs, out, stats)
+        exact = reference.backward(d_out, q, k, v, mask, out.cpu().float(), expected_stats, *options, False)
+        for name, gradient, wanted in zip(("dQ", "dK", "dV"), gradients, exact[:3], strict=True):
+            compare(name, gradient, wanted, problem.dtype)
+
+
+def _awkward_input(problem: Problem, scale: float, small: bool) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor | None]:
+    """Ragged tiles, grouped heads, a hole in the mask and one huge score, as float32 values that `dtype` holds."""
+    # The interpreter takes milliseconds a tile. On a GPU, 645 keys go once around the longest ring of buffers.
+    batch, queries, keys = (1, 19, FEW_KEYS + 3) if small else (2, 197, 645 if problem.dim <= 128 else 165)
+    keys = 77 if problem.few_keys else keys
+    random = generator()
+
+    def draw(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=random, dtype=torch.float32, device="cpu")
+
+    q, d_out = draw(batch, queries, 2, problem.dim), draw(batch, queries, 2, problem.v_dim)
+    k, v = draw(batch, keys, 1, problem.dim), draw(batch, keys, 1, problem.v_dim)
+    if problem.dim > 1:
+        # Key 3 scores 256 above the rest for one query, which takes the Hopper kernels down their careful paths.
+        # That query's dS is all cancellation, so a small dO keeps its rounding from passing for a fault.
+        q[0, ..., 0], k[0, ..., 0] = 0, 0
+        q[0, 7, 0, 0], k[0, 3, 0, 0] = 16 / scale, 16
+        d_out[0, 7, 0] /= 64
+    mask = None
+    if problem.mask_dtype is not None:
+        bias = draw(batch, 2 if problem.mask_by_head else 1, queries if problem.mask_by_query else 1, keys)
+        bias[..., 3], bias[..., 40:50] = 0, -torch.inf
+        bias[..., 128:256] = 0
+        mask = bias > -1 if problem.mask_dtype == torch.bool else bias.to(problem.mask_dtype)
+    q, k, v, d_out = (x.to(problem.dtype).float() for x in (q, k, v, d_out))
+    return q, k, v, d_out, mask

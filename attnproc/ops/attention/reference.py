@@ -1,0 +1,313 @@
+"""Attention in plain PyTorch, one tile of scores at a time: the specification of every kernel, and the fallback.
+
+    P = softmax(Q Kᵀ · scale + mask)        O = dropout(P) V
+
+    dV = dropout(P)ᵀ dO                     dS = P ∘ (dropout(dO Vᵀ) - rowsum(dO ∘ O))
+    dQ = dS K · scale                       dK = dSᵀ Q · scale                  d mask = dS
+
+The backward pass rebuilds P from two statistics a query: P = exp2((score - stats[0]) · unit · log2(e) - stats[1]).
+One log-sum-exp would not do, since a large maximum swallows the sum. A query that sees no key has (0, +inf).
+
+Everything is viewed as [batch, kv head, head in its group, tokens, dim], so grouped heads and masks are plain
+broadcasting, and their gradients are plain `sum_to_size`.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from attnproc_kernels.attention.problem import LOG2_E, score_unit
+
+# The most (queries, keys, elements) in a tile. A GPU wants few, large launches. On a CPU the elements are per thread:
+# a thread that has a head to itself keeps its scores in its own cache from one operation to the next.
+CPU_TILE = (1024, 256, 1 << 18)
+GPU_TILE = (4096, 4096, 1 << 24)
+# The most elements in the float32 sum of dK, or of dV: one head of 131,072 keys at dim 128. The keys beyond it have
+# their weights rebuilt twice, which makes seven products in place of five.
+KEY_SUM = 1 << 24
+
+Index = tuple[slice, ...]
+_ALL = slice(None)
+
+
+@torch.no_grad()
+def forward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    causal: bool,
+    scale: float,
+    dropout_p: float,
+    seed: Tensor | None,
+    keep_stats: bool,
+) -> tuple[Tensor, Tensor | None]:
+    """The output, and the row statistics if they are wanted."""
+    tiles = _Tiles(q, k, v, mask, causal, scale, dropout_p, seed)
+    batch, queries, heads, _ = q.shape
+    out = q.new_empty(batch, queries, heads, v.shape[3])
+    stats = q.new_empty(2, batch, heads, queries, dtype=tiles.dtype) if keep_stats else None
+    # The shortcut reads its own results, which would make the host wait for any other device.
+    shortcut = _Shortcut(tiles, k, v) if q.is_cpu and mask is None and not (causal or dropout_p or keep_stats) else None
+
+    with _without_autocast(q):
+        for group, part in itertools.product(tiles.groups(), tiles.parts()):
+            rows = group + part
+            q_tile = tiles.load(q, rows)
+            if shortcut and shortcut.attend(q_tile, rows, out):
+                continue
+            shortcut = None  # The rest of the call goes without it, so that sharp scores waste one sweep at most.
+            acc, top, total = _sweep_keys(tiles, q_tile, k, v, rows)
+            blind = total == 0
+            tiles.view(out)[rows] = acc.div_(total.masked_fill_(blind, math.inf))
+            if stats is not None:
+                tiles.split_heads(stats[0, ..., None])[rows] = top.masked_fill_(blind, 0)
+                tiles.split_heads(stats[1, ..., None])[rows] = total.log2_()
+    return out, stats
+
+
+class _Shortcut:
+    """Unmasked attention in two passes over the scores, where the online softmax takes five.
+
+    A softmax subtracts its maximum only to stay in range, and the finished sums show whether it stayed there anyway.
+    Threads wait for each other after every operation, so keys are loaded a span at a time, and not for every tile.
+    """
+
+    def __init__(self, tiles: "_Tiles", k: Tensor, v: Tensor) -> None:
+        self.tiles, self.k, self.v = tiles, k, v
+        # A span of K or V takes no more room than a tile's scores.
+        self.spans = tiles.spans(max(k.shape[3], v.shape[3]), tiles.elements)
+        self._place: Index = ()
+        self._loaded: list[tuple[Tensor, Tensor]] = []
+
+    def attend(self, q_tile: Tensor, rows: Index, out: Tensor) -> bool:
+        """Write these rows of `out`. Are they right?"""
+        tiles = self.tiles
+        queries = (q_tile * (tiles.scale * LOG2_E)).flatten(2, 3).flatten(0, 1)  # Heads that share keys are more rows.
+        acc, total = (queries.new_zeros(*queries.shape[:2], width) for width in (self.v.shape[3], 1))
+        for span in self.spans:
+            for k_tile, v_tile in self._load((*rows[:2], _ALL, span)):
+                weights = torch.bmm(queries, k_tile.mT, out=tiles.scratch(*queries.shape[:2], k_tile.shape[1])).exp2_()
+                total += weights.sum(-1, keepdim=True)
+                acc.baddbmm_(weights, v_tile)
+        acc, total = (x.view(*q_tile.shape[:-1], x.shape[-1]) for x in (acc, total))
+        torch.div(acc, total, out=tiles.view(out)[rows])
+        # Half the exponent range must be left below every sum, so that whatever underflowed was too small to count.
+        floor = torch.finfo(tiles.dtype).tiny ** 0.5
+        return all(floor < end.item() < math.inf for x in (acc, total) if x.numel() for end in x.abs_().aminmax())
+
+    def _load(self, place: Index) -> list[tuple[Tensor, Tensor]]:
+        """The tiles of K and V in a span. If it is the only span, all the queries of a group share one load."""
+        if place != self._place:
+            spans = (self.tiles.load(tensor, place).flatten(0, 2) for tensor in (self.k, self.v))
+            k_tiles, v_tiles = (span.split(self.tiles.steps[4], 1) for span in spans)
+            self._place, self._loaded = place, list(zip(k_tiles, v_tiles, strict=True))
+        return self._loaded
+
+
+def _sweep_keys(tiles: "_Tiles", q_tile: Tensor, k: Tensor, v: Tensor, rows: Index) -> tuple[Tensor, Tensor, Tensor]:
+    """The online softmax of some rows: (sum of weight * v, highest score, sum of weights)."""
+    # The maximum starts finite, so that a tile with every key masked gives exp2(-inf) and not NaN.
+    top = q_tile.new_full((*q_tile.shape[:-1], 1), torch.finfo(tiles.dtype).min)
+    acc, total = q_tile.new_zeros(*q_tile.shape[:-1], v.shape[-1]), torch.zeros_like(top)
+    for keys in tiles.keys(rows):
+        scores = tiles.scores(q_tile, tiles.load_keys(k, rows, keys), rows, keys)
+        old_top, top = top, torch.maximum(top, scores.amax(-1, keepdim=True))
+        if keys.start:
+            decay = tiles.exponents(old_top, top).exp2_()
+            total *= decay
+            acc *= decay
+        weights = tiles.exponents(scores, top).exp2_()
+        total += weights.sum(-1, keepdim=True)
+        acc += tiles.dropout(weights, rows, keys) @ tiles.load_keys(v, rows, keys)
+    return acc, top, total
+
+
+@torch.no_grad()
+def backward(
+    d_out: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    out: Tensor,
+    stats: Tensor,
+    causal: bool,
+    scale: float,
+    dropout_p: float,
+    seed: Tensor | None,
+    mask_grad: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+    """The gradients of q, k and v, and of the mask if it is wanted."""
+    tiles = _Tiles(q, k, v, mask, causal, scale, dropout_p, seed)
+    dq, dk, dv = q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
+    d_mask = mask.new_zeros(mask.shape, dtype=tiles.dtype) if mask is not None and mask_grad else None
+    tops, log_totals = (tiles.split_heads(statistic[..., None]) for statistic in stats)
+
+    def sweep(group: Index, span: slice) -> None:
+        """dK and dV of one span of keys. The first span's sweep goes on through all keys, for dQ and the mask."""
+        first, owned = span.start == 0, (*group, _ALL, span)
+        dk_sum, dv_sum = (t.new_zeros(tiles.view(t)[owned].shape, dtype=tiles.dtype) for t in (k, v))
+        for part in tiles.parts():
+            rows = group + part
+            q_tile, d_out_tile = tiles.load(q, rows), tiles.load(d_out, rows)
+            delta = (d_out_tile * tiles.load(out, rows)).sum(-1, keepdim=True)
+            dq_sum = torch.zeros_like(q_tile)
+
+            for keys in tiles.keys(rows, _ALL if first else span):
+                k_tile, v_tile = tiles.load_keys(k, rows, keys), tiles.load_keys(v, rows, keys)
+                scores = tiles.scores(q_tile, k_tile, rows, keys)
+                weights = tiles.exponents(scores, tops[rows]).sub_(log_totals[rows]).exp2_()
+                d_weights = tiles.dropout(d_out_tile @ v_tile.mT, rows, keys)
+                d_scores = d_weights.sub_(delta).mul_(weights)
+                if first:
+                    dq_sum += d_scores @ k_tile
+                    if d_mask is not None:
+                        _accumulate(tiles.view_mask(d_mask, rows, keys), d_scores)
+                if keys.start < span.stop:
+                    within = slice(keys.start - span.start, keys.stop - span.start)
+                    _accumulate(dk_sum[..., within, :], d_scores.mT @ q_tile)
+                    _accumulate(dv_sum[..., within, :], tiles.dropout(weights, rows, keys).mT @ d_out_tile)
+
+            if first:
+                tiles.view(dq)[rows] = dq_sum.mul_(scale)
+        tiles.view(dk)[owned] = dk_sum.mul_(scale)
+        tiles.view(dv)[owned] = dv_sum
+
+    with _without_autocast(q):
+        for group, span in itertools.product(tiles.groups(), tiles.spans(max(k.shape[3], v.shape[3]), KEY_SUM)):
+            sweep(group, span)
+    return dq, dk, dv, None if mask is None or d_mask is None else d_mask.to(mask.dtype)
+
+
+class _Tiles:
+    """How one call is cut into tiles, and the mathematics of a tile that both passes share."""
+
+    def __init__(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        mask: Tensor | None,
+        causal: bool,
+        scale: float,
+        dropout_p: float,
+        seed: Tensor | None,
+    ) -> None:
+        self.mask, self.causal, self.scale, self.dropout_p, self.seed = mask, causal, scale, dropout_p, seed
+        self.unit = score_unit(scale, mask)
+        self.device, self.dtype = q.device, torch.promote_types(q.dtype, torch.float32)
+        batch, queries, heads, _ = q.shape
+        _, keys, kv_heads, _ = k.shape
+        self.shape = (batch, kv_heads, heads // max(kv_heads, 1), queries, keys)
+
+        most_queries, most_keys, elements = CPU_TILE if q.is_cpu else GPU_TILE
+        if q.is_cpu:
+            elements *= torch.get_num_threads()
+        self.steps = [min(queries, most_queries), min(keys, most_keys)]
+        # Short sequences leave room for several heads. Their slices of q, k and v have to fit as well as their scores.
+        room = elements // math.prod(max(step, q.shape[3], v.shape[3], 1) for step in self.steps)
+        for size in reversed(self.shape[:3]):
+            self.steps.insert(0, min(size, room))
+            room //= max(size, 1)
+        self.elements = math.prod(max(step, 1) for step in self.steps)
+        self._buffer = q.new_empty(self.elements, dtype=self.dtype)
+
+    def _cut(self, axis: int, places: range | None = None) -> list[slice]:
+        places, step = range(self.shape[axis]) if places is None else places, max(self.steps[axis], 1)
+        return [slice(start, min(start + step, places.stop)) for start in places[::step]]
+
+    def groups(self) -> Iterator[Index]:
+        """Runs of (samples, kv heads). No two share a key."""
+        return itertools.product(self._cut(0), self._cut(1))
+
+    def parts(self) -> Iterator[Index]:
+        """Runs of (heads, queries) within a group."""
+        return itertools.product(self._cut(2), self._cut(3))
+
+    def spans(self, dim: int, elements: int) -> list[slice]:
+        """Whole runs of keys, as many at a time as give a group this many elements. With no keys there is still one."""
+        samples, kv_heads, _, _, run = (max(step, 1) for step in self.steps)
+        length = run * max(elements // (samples * kv_heads * run * max(dim, 1)), 1)
+        return [slice(start, start + length) for start in range(0, max(self.shape[4], 1), length)]
+
+    def keys(self, rows: Index, span: slice = _ALL) -> list[slice]:
+        """Runs of the keys that these rows may see."""
+        visible = min(rows[3].stop, self.shape[4]) if self.causal else self.shape[4]
+        return self._cut(4, range(visible)[span])
+
+    def split_heads(self, tensor: Tensor) -> Tensor:
+        """[batch, heads, ...] as [batch, kv heads, heads in a group, ...], with 1 where it broadcasts."""
+        _, kv_heads, group, _, _ = self.shape
+        return tensor.unflatten(1, (kv_heads, group)) if tensor.shape[1] == kv_heads * group else tensor.unsqueeze(2)
+
+    def view(self, tensor: Tensor) -> Tensor:
+        return self.split_heads(tensor.transpose(1, 2))
+
+    def view_mask(self, mask: Tensor, rows: Index, keys: slice) -> Tensor:
+        mask = self.split_heads(mask)
+        return mask[tuple(run if size > 1 else _ALL for run, size in zip((*rows, keys), mask.shape, strict=True))]
+
+    def load(self, tensor: Tensor, index: Index) -> Tensor:
+        # Contiguous, so that the bits of the result do not depend on the strides of the input.
+        return self.view(tensor)[index].to(self.dtype).contiguous()
+
+    def load_keys(self, tensor: Tensor, rows: Index, keys: slice) -> Tensor:
+        """The run of k or v that belongs to these rows' group."""
+        return self.load(tensor, (*rows[:2], _ALL, keys))
+
+    def scratch(self, *shape: int) -> Tensor:
+        """Room for a tile's scores, the same each time. Fresh memory would cost a CPU its page faults."""
+        return self._buffer[: math.prod(shape)].view(shape)
+
+    def scores(self, q_tile: Tensor, k_tile: Tensor, rows: Index, keys: slice) -> Tensor:
+        """The masked scores, in multiples of `unit`. The next call overwrites them."""
+        scores = torch.matmul(q_tile, k_tile.mT, out=self.scratch(*q_tile.shape[:-1], k_tile.shape[-2]))
+        if self.unit != self.scale:
+            scores *= self.scale
+        if self.mask is not None:
+            mask = self.view_mask(self.mask, rows, keys)
+            scores = scores.masked_fill_(~mask, -math.inf) if mask.dtype == torch.bool else scores.add_(mask)
+        if self.causal and keys.stop - 1 > rows[3].start:
+            scores.masked_fill_(self._range(keys) > self._range(rows[3])[:, None], -math.inf)
+        return scores
+
+    def exponents(self, scores: Tensor, top: Tensor) -> Tensor:
+        """Scores as powers of two relative to `top`, in place. Subtracting first keeps `finfo.min` from overflowing."""
+        return scores.sub_(top).mul_(self.unit * LOG2_E)
+
+    def dropout(self, tile: Tensor, rows: Index, keys: slice) -> Tensor:
+        """Dropout in place, as a function of the seed and the position alone, so that both passes drop alike."""
+        if self.seed is None or self.dropout_p == 0:
+            return tile
+        if self.dropout_p == 1:
+            return tile.zero_()
+        row = torch.zeros_like(self.seed)
+        for size, run in zip(self.shape[:4], rows, strict=True):
+            row = row[..., None] * size + self._range(run)
+        # The high bits of a random word for the row times a random odd word for the key: one multiplication a score.
+        stream = _scramble(self.seed)
+        words = _scramble(stream + row)[..., None] * (_scramble(stream + ~self._range(keys)) | 1)
+        return tile.masked_fill_(words < int(self.dropout_p * 2**64) - 2**63, 0).div_(1 - self.dropout_p)
+
+    def _range(self, run: slice) -> Tensor:
+        return torch.arange(run.start, run.stop, device=self.device)
+
+
+def _scramble(words: Tensor) -> Tensor:
+    """SplitMix64 on int64, whose arithmetic wraps. The `&` turns torch's signed shift into an unsigned one."""
+    for multiplier, shift in (0x9E3779B97F4A7C15, 30), (0xBF58476D1CE4E5B9, 27), (0x94D049BB133111EB, 31):
+        words = words * (multiplier - 2**64)
+        words = words ^ ((words >> shift) & (2 ** (64 - shift) - 1))
+    return words
+
+
+def _without_autocast(q: Tensor) -> torch.autocast:
+    return torch.autocast("cpu" if q.is_meta else q.device.type, enabled=False)
+
+
+def _accumulate(total: Tensor, term: Tensor) -> None:
+    total += term.sum_to_size(total.shape)

@@ -1,0 +1,111 @@
+"""`attention` with the arguments, layout and broadcasting of torch's function."""
+
+import math
+from types import BuiltinFunctionType
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from attnproc.ops.attention.arguments import check_types, mask_values
+from attnproc.ops.attention.function import attend
+from attnproc.runtime.watchers import sdpa_is_awaited
+from attnproc.settings import Settings
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    *,
+    backend: str = "auto",
+) -> Tensor:
+    """`torch.nn.functional.scaled_dot_product_attention`, on [..., heads, tokens, dim]. `backend` is `attention`'s.
+
+    In memory the result has its tokens before its heads, so the usual `.transpose(1, 2).flatten(2)` copies nothing.
+    """
+    check_types(query, key, value)
+    if sdpa_is_awaited():
+        return _offer_to_modes(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
+    leading = None
+    if not _is_folded(query, key, value, enable_gqa):
+        leading, (query, key, value, attn_mask) = _fold(query, key, value, attn_mask, enable_gqa)
+    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+    out = attend(q, k, v, Settings(backend), attn_mask, is_causal, scale, dropout_p).transpose(1, 2)
+    return out if leading is None else out.view(*leading, *out.shape[2:])
+
+
+def _offer_to_modes(*arguments: Any, **keywords: Any) -> Tensor:
+    """Make the call that a mode is waiting for: one of whatever function has torch's name now."""
+    awaited = F.scaled_dot_product_attention
+    if isinstance(awaited, BuiltinFunctionType):
+        return awaited(*arguments, **keywords)
+    # That may be us. This takes the mode off the stack first, so a call that it passes on does not come back here.
+    return torch.overrides.handle_torch_function(awaited, arguments, *arguments, **keywords)
+
+
+def _is_folded(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> bool:
+    """Whether the tensors are [batch, heads, tokens, dim] with nothing left to broadcast, as nearly all are."""
+    q, k, v = query.shape, key.shape, value.shape
+    return len(q) == len(k) == len(v) == 4 and q[0] == k[0] == v[0] and k[1] == v[1] and (enable_gqa or q[1] == k[1])
+
+
+def _fold(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, enable_gqa: bool
+) -> tuple[list[int], tuple[Tensor, Tensor, Tensor, Tensor | None]]:
+    """The result's leading dimensions, and the arguments with those folded into [batch, heads]."""
+    mask = None if mask is None else mask_values(mask, query.device)
+    leading = _leading_dimensions(query, key, value, mask, enable_gqa)
+    # A lone leading dimension is a batch, as in the autoencoders that have one head.
+    has_heads = len(leading) > 1 or (len(leading) == 1 and enable_gqa)
+    *batch, heads = leading if has_heads else (*leading, 1)
+
+    def with_heads(x: Tensor) -> Tensor:
+        x = x[(None,) * (len(leading) + 2 - x.dim())]
+        return x if has_heads else x.unsqueeze(-3)
+
+    def fold(x: Tensor, heads: int) -> Tensor:
+        if x.shape[-3] not in (1, heads):
+            x = x.repeat_interleave(heads // x.shape[-3], -3)
+        return x.expand(*batch, heads, *x.shape[-2:]).reshape(math.prod(batch), heads, *x.shape[-2:])
+
+    query, key, value = with_heads(query), with_heads(key), with_heads(value)
+    kv_heads = math.lcm(key.shape[-3], value.shape[-3])
+    if mask is not None:
+        mask = with_heads(mask)
+        # A mask that all samples share stays one mask: its gradient would otherwise be held once for each.
+        is_shared = math.prod(mask.shape[:-3]) == 1
+        mask = mask.reshape(1, *mask.shape[-3:]) if is_shared else fold(mask, mask.shape[-3])
+    return leading, (fold(query, heads), fold(key, kv_heads), fold(value, kv_heads), mask)
+
+
+def _leading_dimensions(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, enable_gqa: bool) -> list[int]:
+    def mismatch(rule: str) -> ValueError:
+        named = zip(("query", "key", "value", "attn_mask"), (query, key, value, mask), strict=True)
+        return ValueError(f"{rule}: " + ", ".join(f"{name} is {list(x.shape)}" for name, x in named if x is not None))
+
+    if min(query.dim(), key.dim(), value.dim()) < 2:
+        raise mismatch("query, key and value must be [..., tokens, dim]")
+    rank = max(query.dim(), key.dim(), value.dim())
+    q, k, v = ([1] * (rank - x.dim()) + list(x.shape[:-2]) for x in (query, key, value))
+    if enable_gqa and rank > 2:
+        if any(heads != q[-1] and (heads == 0 or q[-1] % heads) for heads in (k[-1], v[-1])):
+            raise mismatch("the heads of key and value must divide the heads of query")
+        k[-1] = v[-1] = 1
+    leading = [a if a != 1 else b if b != 1 else c for a, b, c in zip(q, k, v, strict=True)]
+    if not all(_broadcasts(sizes, leading) for sizes in (q, k, v)):
+        raise mismatch("the dimensions before [tokens, dim] must broadcast, and grouped heads need enable_gqa=True")
+    if mask is not None and not _broadcasts(list(mask.shape[:-2]), leading):
+        raise mismatch("attn_mask must broadcast to [..., queries, keys]")
+    return leading
+
+
+def _broadcasts(sizes: list[int], full: list[int]) -> bool:
+    aligned = zip(reversed(sizes), reversed(full), strict=False)
+    return len(sizes) <= len(full) and all(size == 1 or size == wanted for size, wanted in aligned)

@@ -1,0 +1,124 @@
+"""The prologue for autograd and torch.compile: two operators, and a cheaper Function for eager calls."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attnproc.ops.prologue import backends, reference
+from attnproc.runtime.watchers import is_plain
+from attnproc.settings import Settings
+from attnproc_kernels.prologue import Form, Norm, Rope, Stream
+
+_PER_STREAM = 5
+
+
+def recipe(stream: Stream) -> tuple[str, float, bool, bool]:
+    """What is done to a stream, apart from the tensors that it is done with."""
+    _, norm, rope = stream
+    return norm.kind, norm.eps, norm.across_heads, rope is not None and rope.pairwise
+
+
+def flatten(streams: Sequence[Stream]) -> tuple[list[Tensor], tuple[Any, ...]]:
+    """The tensors that exist, and the other arguments that describe streams of one recipe to an operator.
+
+    A list with None in it would be simpler, but an operator's autograd silently ignores every tensor in such a list.
+    """
+    slots = [tensor for stream in streams for tensor in stream.tensors()]
+    present = [tensor is not None for tensor in slots]
+    return [tensor for tensor in slots if tensor is not None], (present, *recipe(streams[0]))
+
+
+def _unflatten(
+    tensors: Sequence[Tensor], present: list[bool], kind: str, eps: float, across_heads: bool, pairwise: bool
+) -> list[Stream]:
+    remaining = iter(tensors)
+    slots: list[Any] = [next(remaining) if there else None for there in present]
+    return [
+        Stream(x, Norm(kind, eps, across_heads, weight, bias), None if cos is None else Rope(cos, sin, pairwise))
+        for x, weight, bias, cos, sin in (slots[i : i + _PER_STREAM] for i in range(0, len(slots), _PER_STREAM))
+    ]
+
+
+@torch.library.custom_op("attnproc::prologue", mutates_args=())
+def prologue(
+    tensors: list[Tensor], backend: str, present: list[bool], kind: str, eps: float, across_heads: bool, pairwise: bool
+) -> Tensor:
+    return backends.forward(_unflatten(tensors, present, kind, eps, across_heads, pairwise), Settings(backend))
+
+
+@prologue.register_fake
+def _(tensors: list[Tensor], backend: str, *description: Any) -> Tensor:
+    batch, _, heads, dim = tensors[0].shape
+    tokens = sum(stream.x.shape[1] for stream in _unflatten(tensors, *description))
+    return tensors[0].new_empty((batch, tokens, heads, dim))
+
+
+@torch.library.custom_op("attnproc::prologue_backward", mutates_args=())
+def prologue_backward(
+    d_out: Tensor,
+    affine_grad: bool,
+    tensors: list[Tensor],
+    backend: str,
+    present: list[bool],
+    kind: str,
+    eps: float,
+    across_heads: bool,
+    pairwise: bool,
+) -> tuple[Tensor, Tensor]:
+    """For one stream. The second result is empty unless `affine_grad`."""
+    (stream,) = _unflatten(tensors, present, kind, eps, across_heads, pairwise)
+    dx, d_affine = backends.backward(d_out, stream, affine_grad, Settings(backend))
+    return dx, dx.new_empty(0, dtype=reference.wide_dtype(dx)) if d_affine is None else d_affine
+
+
+@prologue_backward.register_fake
+def _(d_out: Tensor, affine_grad: bool, tensors: list[Tensor], backend: str, *description: Any) -> tuple[Tensor, ...]:
+    (stream,) = _unflatten(tensors, *description)
+    shape = (1 if stream.norm.bias is None else 2, Form.of(stream).norm_width) if affine_grad else (0,)
+    return d_out.new_empty(d_out.shape), d_out.new_empty(shape, dtype=reference.wide_dtype(d_out))
+
+
+def _save(ctx: Any, tensors: Sequence[Tensor], settings: Settings, *description: Any) -> None:
+    """Only the inputs: the norm's statistics cost less to recompute than to read."""
+    ctx.save_for_backward(*tensors)
+    ctx.settings, ctx.description = settings, description
+
+
+def _gradients(ctx: Any, d_out: Tensor, needed: Sequence[bool]) -> list[Tensor | None]:
+    """One for each of the flattened tensors."""
+    streams = _unflatten(ctx.saved_tensors, *ctx.description)
+    d_parts = d_out.split_with_sizes([stream.x.shape[1] for stream in streams], 1)
+    gradients: list[Tensor | None] = []
+    for stream, d_part in zip(streams, d_parts, strict=True):
+        tensors, description = flatten([stream])
+        affine_grad = any(needed[len(gradients) + 1 : len(gradients) + len(tensors)])
+        if torch.is_grad_enabled():  # This pass will be differentiated in its turn, which the reference can be.
+            dx, d_affine = reference.backward(d_part, stream, affine_grad)
+        elif is_plain(d_part):
+            dx, d_affine = backends.backward(d_part, stream, affine_grad, ctx.settings)
+        else:
+            dx, d_affine = prologue_backward(d_part, affine_grad, tensors, ctx.settings.backend, *description)
+        found = [dx, *d_affine.unbind()] if affine_grad and d_affine is not None else [dx]
+        gradients += [*found, *[None] * (len(tensors) - len(found))]
+    return gradients
+
+
+prologue.register_autograd(
+    lambda ctx, d_out: (_gradients(ctx, d_out, ctx.needs_input_grad[0]), *[None] * 6),
+    setup_context=lambda ctx, inputs, output: _save(ctx, inputs[0], Settings(inputs[1]), *inputs[2:]),
+)
+
+
+class EagerPrologue(torch.autograd.Function):
+    """`prologue` without the dispatcher, which would take more host time than the launches do."""
+
+    @staticmethod
+    def forward(ctx: Any, settings: Settings, description: tuple[Any, ...], *tensors: Tensor) -> Tensor:
+        _save(ctx, tensors, settings, *description)
+        return backends.forward(_unflatten(tensors, *description), settings)
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, *_gradients(ctx, d_out, ctx.needs_input_grad[2:])

@@ -1,0 +1,85 @@
+"""The two shapes of layer that the families share: one stream of tokens, or text and image attending together.
+
+Each tensor is dropped as soon as the next exists, so that a layer never holds more than four of q's size.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from attnproc.ops.attention.function import attend
+from attnproc.ops.prologue.function import prologue
+from attnproc.processors.fused.parts import is_watched
+from attnproc.settings import Settings
+from attnproc_kernels.prologue import Norm, Rope, Stream
+
+
+class Layer(NamedTuple):
+    attn: Any
+    settings: Settings
+    norms: list[Norm]  # In the order of parts.JOINT_NORMS.
+    head_shape: tuple[int, int]  # (heads, dim), with -1 for the one that the family infers from the projection's width.
+    packed: bool = False  # One module projects q, k and v.
+
+
+def attend_alone(layer: Layer, tokens: Tensor, rope: Rope | None = None, mask: Tensor | None = None) -> Tensor:
+    """Self-attention up to the output projection."""
+    q, k, v = _project(layer, tokens, "to_qkv", ("to_q", "to_k", "to_v"))
+    q = prologue(Stream(q, layer.norms[0], rope), settings=layer.settings)
+    k = prologue(Stream(k, layer.norms[1], rope), settings=layer.settings)
+    return attend(q, k, v, layer.settings, mask).flatten(2)
+
+
+def attend_jointly(
+    layer: Layer,
+    text: Tensor,
+    image: Tensor,
+    text_rope: Rope | None = None,
+    image_rope: Rope | None = None,
+    mask: Tensor | None = None,
+) -> tuple[Tensor, ...]:
+    """Attention over text followed by image, up to the output projections. Both results are contiguous."""
+    settings = layer.settings
+    image_q_norm, image_k_norm, text_q_norm, text_k_norm = layer.norms
+    lengths = [text.shape[1], image.shape[1]]
+    image_q, image_k, image_v = _project(layer, image, "to_qkv", ("to_q", "to_k", "to_v"))
+    text_q, text_k, text_v = _project(layer, text, "to_added_qkv", ("add_q_proj", "add_k_proj", "add_v_proj"))
+
+    v = torch.cat([text_v, image_v], 1)
+    del text_v, image_v
+    k = prologue(Stream(text_k, text_k_norm, text_rope), Stream(image_k, image_k_norm, image_rope), settings=settings)
+    del text_k, image_k
+    streams = Stream(text_q, text_q_norm, text_rope), Stream(image_q, image_q_norm, image_rope)
+    del text_q, image_q
+
+    if k.shape[0] == 1:
+        q = prologue(*streams, settings=settings)
+        del streams
+        return attend(q, k, v, settings, mask).flatten(2).split_with_sizes(lengths, 1)
+    # In a larger batch, slices of one output are not contiguous and Linear would copy them.
+    if torch.compiler.is_compiling() and not torch.is_grad_enabled():
+        parts = tuple(prologue(stream, settings=settings) for stream in streams)  # The compiler norms these in place.
+    else:
+        # Joined and split again. Where a model discards its last text output, the text queries then get the
+        # gradient of zeros that stock gives them: DistributedDataParallel treats a missing one as an error.
+        parts = prologue(*streams, settings=settings).split_with_sizes(lengths, 1)
+    del streams
+    masks = (mask, mask) if mask is None or mask.shape[2] == 1 else mask.split_with_sizes(lengths, 2)
+    return tuple(attend(queries, k, v, settings, rows).flatten(2) for queries, rows in zip(parts, masks, strict=True))
+
+
+def project_out(attn: Any, x: Tensor) -> Tensor:
+    linear, dropout = attn.to_out
+    x = linear(x)
+    # A dropout that does nothing still costs host time.
+    idle = type(dropout) is nn.Dropout and not (dropout.training and dropout.p) and not is_watched(dropout)
+    return x if idle else dropout(x)
+
+
+def _project(layer: Layer, tokens: Tensor, packed_name: str, names: tuple[str, ...]) -> list[Tensor]:
+    if layer.packed:
+        projections = getattr(layer.attn, packed_name)(tokens).chunk(3, -1)
+    else:
+        projections = [getattr(layer.attn, name)(tokens) for name in names]
+    return [torch.unflatten(projection, -1, layer.head_shape) for projection in projections]

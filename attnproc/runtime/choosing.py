@@ -1,0 +1,139 @@
+"""Choose a call's backend, and remember the choice. Every operation does that here, each with its own backends."""
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+
+import torch
+
+from attnproc.runtime import selfcheck, triton_support, warnings
+from attnproc.settings import Settings
+
+# Every new length is a new entry. Making one again takes well under a millisecond.
+_MAX_REMEMBERED = 4096
+
+remembered: dict[Hashable, Any] = {}
+"""What an operation made of each choice. A warm call reads this directly, and only `remember` writes it."""
+used: set[str] = set()
+_kernels: dict[Hashable, Any] = {}
+
+
+class Call(Protocol):
+    """One call of an operation, without its data. Messages name it by `str`."""
+
+    @property
+    def device(self) -> torch.device: ...
+
+    def __hash__(self) -> int: ...
+
+
+CallT = TypeVar("CallT", bound=Call)
+Probe = Callable[[Any, CallT], None]
+"""Runs kernels on a small input of the call's kind, and raises unless they agree with the operation's reference."""
+
+
+@dataclass(frozen=True)
+class Backend(Generic[CallT]):
+    """One family of kernels for one operation."""
+
+    name: str
+    refusals: Callable[[CallT], Iterable[str]]  # From facts that are known before anything compiles.
+    kernels: Callable[..., Any]  # Imports and compiles them, given the variant.
+    variant: Callable[[CallT], tuple[Hashable, ...]] = lambda call: (call,)  # All that decides which code runs.
+
+
+class BackendRefused(RuntimeError):
+    """The backend that was asked for by name cannot serve the call."""
+
+    __module__ = "attnproc.dispatch"  # A traceback shows the name to catch.
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """The backend that a call gets, and why each faster one refused."""
+
+    backend: str
+    refusals: dict[str, tuple[str, ...]]
+
+    def __str__(self) -> str:
+        lines = (f"  not {name}: {reason}" for name, reasons in self.refusals.items() for reason in reasons)
+        return "\n".join([f"backend: {self.backend}", *lines])
+
+
+class Choice(NamedTuple):
+    explanation: Explanation
+    kernels: Any  # None where the operation's reference serves.
+
+
+def first_able(
+    backends: Sequence[Backend[CallT]],
+    call: CallT,
+    probe: Probe[CallT],
+    passed_over: Callable[[Backend[CallT], CallT], Iterable[str]] = lambda backend, call: (),
+    warn: bool = True,
+) -> Choice:
+    """The first backend that is willing, is not passed over, and has kernels that compile, fit and pass the probe."""
+    refusals: dict[str, tuple[str, ...]] = {}
+    for backend in backends:
+        reasons = tuple(backend.refusals(call)) or tuple(passed_over(backend, call))
+        if not reasons:
+            kernels, cause = _vetted(backend, call, probe, warn)
+            if cause is None:
+                return Choice(Explanation(backend.name, refusals), kernels)
+            reasons = (cause,)
+        refusals[backend.name] = reasons
+    return Choice(Explanation("chunked", refusals), None)
+
+
+def insist_on(backend: Backend[CallT], call: CallT, probe: Probe[CallT]) -> Choice:
+    choice = first_able([backend], call, probe, warn=False)
+    if choice.kernels is None:
+        reasons = "".join(f"\n  {reason}" for reason in choice.explanation.refusals[backend.name])
+        raise BackendRefused(f'backend="{backend.name}" cannot serve this call ({call}):{reasons}')
+    return choice
+
+
+def kernels_beside_attention(backend: Backend[CallT], call: CallT, probe: Probe[CallT], settings: Settings) -> Any:
+    """The kernels of an operation before or after attention, or None.
+
+    A user's `backend` names attention's kernels. Here it only says whether Triton is wanted, and so never raises.
+    """
+    key = (backend.name, call, settings)
+    if (choice := remembered.get(key)) is None:
+        choice = first_able([backend] if triton_support.is_wanted(settings) else [], call, probe)
+        remember(key, choice, choice)
+    return choice.kernels
+
+
+def _vetted(backend: Backend[CallT], call: CallT, probe: Probe[CallT], warn: bool) -> tuple[Any, str | None]:
+    variant = backend.variant(call)
+    key = (backend.name, *variant)
+
+    def compile_and_probe() -> None:
+        kernels = backend.kernels(*variant)
+        probe(kernels, call)
+        _kernels[key] = kernels
+
+    cause = selfcheck.vet(key, f"the {backend.name} kernel for {call}", call.device, compile_and_probe, warn)
+    return _kernels.get(key), cause
+
+
+def remember(key: Hashable, choice: Choice, value: object) -> None:
+    """Keep what was made of a choice, unless a graph capture put off the self-check that could change it."""
+    if (selfcheck.CAPTURING,) not in choice.explanation.refusals.values():
+        if len(remembered) >= _MAX_REMEMBERED:
+            remembered.clear()
+        remembered[key] = value
+
+
+def backends_used() -> set[str]:
+    """The backends that have served an attention call in this process."""
+    return set(used)
+
+
+def forget() -> None:
+    """Drop every decision, verdict and warning given, as if no call had been made."""
+    for memory in (remembered, _kernels, used):
+        memory.clear()
+    selfcheck.forget()
+    warnings.forget()

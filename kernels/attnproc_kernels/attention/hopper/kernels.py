@@ -1,0 +1,165 @@
+"""Choose, compile and launch the Hopper kernels."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from triton import cdiv
+from triton.experimental.gluon import language as gl
+
+from attnproc_kernels.attention.hopper import tuning
+from attnproc_kernels.attention.hopper.backward import hopper_backward
+from attnproc_kernels.attention.hopper.forward import hopper_forward
+from attnproc_kernels.attention.hopper.key_mask import KEYS_A_PROGRAM, MaskLayout, pack_key_mask
+from attnproc_kernels.attention.hopper.pipeline import registers_at_launch
+from attnproc_kernels.attention.hopper.row_terms import TERMS_A_BLOCK, TermsLayout, pack_row_terms
+from attnproc_kernels.attention.hopper.tile import ROWS, Config, Layout
+from attnproc_kernels.attention.problem import LOG2_E, Backward, Forward, Problem, varies_along
+from attnproc_kernels.runtime.launch import (
+    Card,
+    Descriptor,
+    Offset,
+    Pointer,
+    Strides,
+    Variant,
+    allocator,
+    first_that_fits,
+)
+
+# Triton's hash of a kernel depends on which helpers were hashed before. Without a fixed order its disk cache misses.
+for _kernel in (hopper_forward, hopper_backward, pack_row_terms):
+    getattr(_kernel, "cache_key", None)
+
+
+def _config(problem: Problem, tiles: tuning.Tiles) -> Config:
+    return Config(
+        **tiles._asdict(),
+        dim=problem.dim,
+        width=tuning.padded(problem.dim),
+        v_dim=problem.v_dim,
+        v_width=tuning.padded(problem.v_dim),
+        masked=problem.mask_dtype is not None,
+        training=problem.training,
+    )
+
+
+class HopperKernels:
+    def __init__(self, problem: Problem, card: Card, tall_tiles: bool = False) -> None:
+        self.problem, self.card, self.tall_tiles = problem, card, tall_tiles
+        self.variants = {"forward": first_that_fits([self._variant("forward")], card)}
+        if problem.training:
+            self.variants["backward"] = backward = first_that_fits([self._variant("backward")], card)
+            tensors = (*[Pointer(problem.dtype, 8)] * 2, Pointer(torch.float32), Pointer(torch.float32, 4))
+            self.variants["terms"] = Variant(pack_row_terms, tensors, TermsLayout, backward.config, vector=8)
+        if problem.mask_dtype is not None:
+            tensors = (Pointer(torch.bool), Pointer(torch.int32))
+            self.variants["mask"] = Variant(pack_key_mask, tensors, MaskLayout, KEYS_A_PROGRAM)
+
+    def _variant(self, step: str) -> Variant:
+        config = _config(self.problem, tuning.tiles(self.problem, step == "backward", self.tall_tiles))
+
+        def blocks(tokens: int, channels: int) -> Descriptor:
+            return Descriptor(self.problem.dtype, (1, 1, tokens, channels), gl.NVMMASharedLayout(128, 16, rank=4))
+
+        q, out = blocks(ROWS.value, config.width), blocks(ROWS.value, config.v_width)
+        k, v = blocks(config.columns, config.width), blocks(config.columns, config.v_width)
+        words = Pointer(torch.int32, 4) if config.masked else None
+        registers = registers_at_launch(config.groups)
+        if step == "forward":
+            stats = Pointer(torch.float32) if config.training else None
+            return Variant(hopper_forward, (q, k, v, out, words, stats), Layout, config, registers=registers)
+        terms = Descriptor(torch.float32, (1, TERMS_A_BLOCK.value), gl.NVMMASharedLayout(0, 32, rank=2))
+        return Variant(hopper_backward, (q, k, v, out, terms, q, k, v, words), Layout, config, registers=registers)
+
+    def bind_forward(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) -> Forward:
+        batch, queries, heads, _ = q.shape
+        variant, training = self.variants["forward"], self.problem.training
+        out_shape = (batch, queries, heads, v.shape[3])
+        layout = _layout(q, k, mask, scale, variant.config)
+        programs = min(layout.tiles, self.card.multiprocessors)
+        launch = variant.bind(q.device, programs, layout, _by_head(q, k, v, _contiguous(out_shape, q.dtype)))
+        new_out, pack = allocator(q, out_shape), self._bind_mask(mask, k)
+
+        def forward(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
+            out = new_out(q)
+            stats = q.new_empty((2, batch, heads, queries), dtype=torch.float32) if training else None
+            launch(q, k, v, out, pack(mask), stats)
+            return out, stats
+
+        return forward
+
+    def bind_backward(
+        self, d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float
+    ) -> Backward:
+        batch, queries, heads, _ = q.shape
+        variant = self.variants["backward"]
+        layout = _layout(q, k, mask, scale, variant.config)
+        terms_shape = (batch * heads * cdiv(queries, ROWS.value), TERMS_A_BLOCK.value)
+        out, *results = (_contiguous(x.shape, x.dtype) for x in (d_out, q, k, v))
+        terms_layout = TermsLayout(Strides.of(d_out), Strides.of(out), batch, heads, queries, layout.exponent)
+        launch_terms = self.variants["terms"].bind(q.device, terms_shape[0], terms_layout)
+        views = [*_by_head(q, k, v, d_out), _contiguous(terms_shape, torch.float32), *_by_head(*results)]
+        # A block that can fetch its next tile ahead stays for several. Otherwise the hardware balances them better.
+        programs = layout.key_tiles + layout.tiles
+        if variant.config.held_stages > 1:
+            programs = min(programs, self.card.multiprocessors)
+        launch = variant.bind(q.device, programs, layout, views)
+        pack = self._bind_mask(mask, k)
+
+        def backward(
+            d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, out: Tensor, stats: Tensor
+        ) -> tuple[Tensor, Tensor, Tensor]:
+            dq, dk, dv = q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
+            terms = stats.new_empty(terms_shape)
+            launch_terms(d_out, out, stats, terms)
+            launch(q, k, v, d_out, terms, dq, dk, dv, pack(mask))
+            return dq, dk, dv
+
+        return backward
+
+    def _bind_mask(self, mask: Tensor | None, k: Tensor) -> Callable[[Any], Tensor | None]:
+        """A function from the mask to its bits."""
+        if mask is None:
+            return lambda _: None
+        batch_stride, key_stride = (Offset(mask.stride(axis) if varies_along(mask, axis) else 0) for axis in (0, 3))
+        programs = (k.shape[0] if batch_stride else 1) * cdiv(k.shape[1], KEYS_A_PROGRAM)
+        launch = self.variants["mask"].bind(k.device, programs, MaskLayout(batch_stride, key_stride, k.shape[1]))
+
+        def pack(mask: Tensor) -> Tensor:
+            words = mask.new_empty(programs * KEYS_A_PROGRAM // 32, dtype=torch.int32)
+            launch(mask, words)
+            return words
+
+        return pack
+
+
+def _contiguous(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """The layout of a result that does not exist yet."""
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def _by_head(*tensors: Tensor) -> list[Tensor]:
+    return [x.transpose(1, 2) for x in tensors]
+
+
+def _tiles(held: Tensor, config: Config) -> int:
+    batch, tokens, heads, _ = held.shape
+    return batch * heads * cdiv(tokens, config.groups * ROWS.value)
+
+
+def _layout(q: Tensor, k: Tensor, mask: Tensor | None, scale: float, config: Config) -> Layout:
+    batch, queries, heads, _ = q.shape
+    by_sample = mask is not None and varies_along(mask, 0)
+    return Layout(
+        heads=heads,
+        kv_heads=k.shape[2],
+        queries=queries,
+        keys=k.shape[1],
+        tiles=_tiles(q, config),
+        key_tiles=_tiles(k, config),
+        mask_stride=cdiv(k.shape[1], KEYS_A_PROGRAM) * KEYS_A_PROGRAM // 32 if by_sample else 0,
+        all_heads=batch * heads,
+        scale=scale,
+        exponent=scale * LOG2_E,
+    )

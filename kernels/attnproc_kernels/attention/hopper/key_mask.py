@@ -1,0 +1,61 @@
+"""Key-padding masks, as one bit a key. A tile whose bits are all set, as most are, costs one comparison."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from attnproc_kernels.runtime.launch import Offset
+
+KEYS_A_PROGRAM = 1024
+
+
+class MaskLayout(NamedTuple):
+    batch_stride: Offset
+    key_stride: Offset
+    keys: int
+
+
+@triton.jit
+def pack_key_mask(mask, words, layout, KEYS: tl.constexpr):
+    """Bool [batch, keys] to int32 [batch, keys / 32], padded with zeros to a multiple of KEYS."""
+    program, per_sample = tl.program_id(0), tl.cdiv(layout.keys, KEYS)
+    word, bit = tl.arange(0, KEYS // 32), tl.arange(0, 32)[None, :]
+    keys = program % per_sample * KEYS + word[:, None] * 32 + bit
+    kept = tl.load(mask + program // per_sample * layout.batch_stride + keys * layout.key_stride, keys < layout.keys, 0)
+    tl.store(words + program * (KEYS // 32) + word, tl.sum(kept.to(tl.int32) << bit, 1))
+
+
+@gluon.jit
+def is_kept(words, layout, batch, keys):
+    return (gl.load(words + batch * layout.mask_stride + (keys >> 5)) >> (keys & 31)) & 1 != 0
+
+
+@gluon.jit
+def is_whole(words, layout, batch, first, C: gl.constexpr):
+    """Whether every key of the tile at `first` exists and is kept."""
+    if C.masked:
+        words += batch * layout.mask_stride + (first >> 5)
+        common = gl.load(words)
+        for i in gl.static_range(1, C.columns // 32):
+            common &= gl.load(words + i)
+        return common == -1
+    else:
+        return first + C.columns <= layout.keys
+
+
+@gluon.jit
+def hide_keys(scores, words, layout, batch, first, C: gl.constexpr):
+    """-inf for the keys that are masked or past the end."""
+    column = gl.arange(0, C.columns, gl.SliceLayout(0, scores.type.layout))
+    if C.masked:
+        words += batch * layout.mask_stride + (first >> 5)
+        word = gl.zeros_like(column) + gl.load(words)
+        for i in gl.static_range(1, C.columns // 32):
+            word = gl.where(column >> 5 == i, gl.load(words + i), word)
+        kept = (word >> (column & 31)) & 1 != 0
+    else:
+        kept = column < layout.keys - first
+    return gl.where(kept[None, :], scores, float("-inf"))

@@ -1,0 +1,106 @@
+"""Tile sizes by architecture, dtype and head dim. Nothing is tuned on a user's machine, so the bits never vary."""
+
+import math
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+import torch
+
+from attnproc_kernels.attention.problem import Problem
+from attnproc_kernels.runtime.launch import Card
+
+Pass = Literal["forward", "dq", "dkv"]
+_SMALLEST = 16  # tl.dot takes nothing smaller
+# Those of an H100 SXM or an H200. Not read from the card, so that every sm90 card gives the same bits.
+_SM90_MULTIPROCESSORS = 132
+
+
+class Tiles(NamedTuple):
+    """A program keeps `held` tokens (queries; keys for dK/dV) and walks the others `streamed` at a time."""
+
+    held: int
+    streamed: int
+    warps: int
+    stages: int
+
+
+# By padded head dim, for 16-bit types. For an H100, where these serve what the Hopper kernels do not.
+_SM90: dict[Pass, dict[int, Tiles]] = {
+    "forward": {
+        64: Tiles(64, 64, 4, 3),
+        128: Tiles(128, 64, 8, 3),
+        256: Tiles(64, 64, 4, 2),
+        512: Tiles(64, 64, 8, 1),
+    },
+    "dq": {64: Tiles(128, 64, 8, 3), 128: Tiles(128, 64, 8, 3), 256: Tiles(64, 64, 4, 2), 512: Tiles(64, 32, 8, 1)},
+    "dkv": {64: Tiles(64, 64, 4, 3), 128: Tiles(128, 32, 8, 3), 256: Tiles(32, 64, 8, 2), 512: Tiles(16, 32, 4, 2)},
+}
+# In two pieces, dK and dV of a head up to 192 wide leave registers for twice the keys.
+_SM90_SPLIT_DKV = Tiles(64, 32, 4, 2)
+# Not measured: sized so that the accumulators stay in registers and the buffers fit 99 KB.
+_OTHERS: dict[Pass, dict[int, Tiles]] = {
+    "forward": {
+        64: Tiles(128, 64, 4, 2),
+        128: Tiles(128, 32, 4, 2),
+        256: Tiles(64, 32, 4, 2),
+        512: Tiles(32, 16, 4, 2),
+    },
+    "dq": {64: Tiles(64, 64, 4, 2), 128: Tiles(64, 32, 4, 2), 256: Tiles(32, 32, 4, 2), 512: Tiles(16, 16, 4, 2)},
+    "dkv": {64: Tiles(64, 32, 4, 2), 128: Tiles(64, 32, 4, 2), 256: Tiles(32, 16, 4, 2), 512: Tiles(16, 16, 4, 2)},
+}
+# Over a prompt's keys a program is bound by latency, so it is small, and many share a multiprocessor.
+_FEW_KEYS: dict[Pass, Tiles] = {"forward": Tiles(64, 32, 4, 2), "dq": Tiles(64, 32, 4, 2), "dkv": Tiles(64, 32, 4, 2)}
+# float32 takes three products for each, and twice the room.
+_FLOAT32 = {64: Tiles(64, 32, 4, 2), 128: Tiles(32, 32, 4, 1), 256: Tiles(16, 16, 4, 1), 512: Tiles(16, 16, 8, 1)}
+# The interpreter's time goes by the number of tiles. Unequal sides expose mixed-up indices.
+_INTERPRETED = Tiles(128, 64, 4, 1)
+
+
+def padded(dim: int) -> int:
+    return max(_SMALLEST, 1 << (dim - 1).bit_length())
+
+
+def widths(dim: int, tiles: Tiles) -> tuple[int, int]:
+    """Of a head's two pieces. The second is 0 unless it saves 32 channels or more."""
+    half = padded(dim) // 2
+    rest = padded(dim - half)
+    # With 32 tokens held, two pieces take twice as long as one padded piece.
+    return (half, rest) if half - rest >= 32 and tiles.held >= 64 else (2 * half, 0)
+
+
+def has_few_key_tiles(dim: int, v_shape: torch.Size) -> bool:
+    """Whether wide heads, at 64 keys a tile, would leave half of an sm90 card without dK and dV to work on."""
+    batch, keys, kv_heads, v_dim = v_shape
+    return max(dim, v_dim) > 128 and 2 * batch * kv_heads * math.ceil(keys / 64) <= _SM90_MULTIPROCESSORS
+
+
+def candidates(step: Pass, problem: Problem, card: Card, few_key_tiles: bool) -> Iterator[Tiles]:
+    """The preferred tiles, then ever smaller ones for a card on which those do not fit."""
+    tiles = _preferred(step, problem, card, few_key_tiles)
+    while True:
+        yield tiles
+        if tiles.stages > 2:
+            tiles = tiles._replace(stages=2)
+        elif tiles.streamed > _SMALLEST and tiles.streamed >= tiles.held // 2:
+            tiles = tiles._replace(streamed=tiles.streamed // 2)
+        elif tiles.held > _SMALLEST:
+            tiles = tiles._replace(held=tiles.held // 2)
+        elif tiles.stages > 1:
+            tiles = tiles._replace(stages=1)
+        else:
+            return
+
+
+def _preferred(step: Pass, problem: Problem, card: Card, few_key_tiles: bool) -> Tiles:
+    width = max(64, padded(problem.dim), padded(problem.v_dim))
+    if card.target is None:
+        return _INTERPRETED
+    if problem.dtype == torch.float32:
+        return _FLOAT32[width]
+    if problem.few_keys and width <= 256:
+        return _FEW_KEYS[step]
+    if card.target.arch != 90:
+        return _OTHERS[step][width]
+    if step == "dkv" and 128 < max(problem.dim, problem.v_dim) <= 192 and not few_key_tiles:
+        return _SM90_SPLIT_DKV
+    return _SM90[step][width]

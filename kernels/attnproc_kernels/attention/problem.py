@@ -1,0 +1,108 @@
+"""What the kernels and their callers agree on. Nothing here needs Triton.
+
+Row statistics. A forward pass leaves `stats`, [2, batch, heads, queries], from which any backward pass rebuilds
+
+    weight = exp2((score - stats[0]) * unit * log2(e) - stats[1])
+
+stats[0] is a score near the row's largest, and stats[1] the log2 of the row's sum. One log-sum-exp would not do: added
+to a score of -1e9, the sum is rounded away. A query that sees no key has (0, +inf).
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+LOG2_E = math.log2(math.e)
+# Up to here one tile holds every key, as in cross-attention over a prompt, and other tiles are faster.
+FEW_KEYS = 128
+
+Forward = Callable[[Tensor, Tensor, Tensor, Tensor | None], tuple[Tensor, Tensor | None]]
+"""(q, k, v, mask) -> (out, stats)"""
+Backward = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor | None, Tensor, Tensor], tuple[Tensor, Tensor, Tensor]]
+"""(d_out, q, k, v, mask, out, stats) -> (dq, dk, dv)"""
+
+
+def is_prescaled(scale: float, mask: Tensor | None) -> bool:
+    """Whether a score is q.k * scale + mask. If not it is q.k alone, and the scale rides on the exponential."""
+    return scale <= 0 or (mask is not None and mask.dtype != torch.bool)
+
+
+def score_unit(scale: float, mask: Tensor | None) -> float:
+    """What a score is multiplied by inside the softmax."""
+    return 1.0 if is_prescaled(scale, mask) else scale
+
+
+@dataclass(frozen=True)
+class Problem:
+    """What a call asks of any family. Lengths and head counts are no part of it: they only choose the tiles."""
+
+    dtype: torch.dtype
+    dim: int
+    v_dim: int
+    mask_dtype: torch.dtype | None = None
+    mask_by_query: bool = False
+    mask_by_head: bool = False
+    causal: bool = False
+    prescaled: bool = False
+    few_keys: bool = False
+    training: bool = False
+
+    @classmethod
+    def of(cls, q: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float, training: bool) -> "Problem":
+        return cls(
+            dtype=q.dtype,
+            dim=q.shape[3],
+            v_dim=v.shape[3],
+            mask_dtype=None if mask is None else mask.dtype,
+            mask_by_query=mask is not None and varies_along(mask, 2),
+            mask_by_head=mask is not None and varies_along(mask, 1),
+            causal=causal,
+            prescaled=is_prescaled(scale, mask),
+            few_keys=v.shape[1] <= FEW_KEYS,
+            training=training,
+        )
+
+    @property
+    def vector(self) -> int:
+        """Elements in one load: 16 bytes, unless the head dims do not divide into those."""
+        return math.gcd(16 // self.dtype.itemsize, self.dim, self.v_dim)
+
+    @property
+    def wide_float32(self) -> bool:
+        """As in an upcast VAE. Only the smallest tiles of such heads fit a multiprocessor."""
+        return self.dtype == torch.float32 and max(self.dim, self.v_dim) > 128
+
+    def readable(self, x: Tensor) -> bool:
+        """Whether the kernels can read x where it lies. Anything else is copied first."""
+        strides = (stride for size, stride in zip(x.shape[:3], x.stride()[:3], strict=True) if size > 1)
+        return (
+            (x.stride(3) == 1 or x.shape[3] == 1)
+            and x.data_ptr() % (self.vector * self.dtype.itemsize) == 0
+            and all(stride > 0 and stride % self.vector == 0 for stride in strides)
+        )
+
+    def __str__(self) -> str:
+        dims = f"head dim {self.dim}" + (f" (v: {self.v_dim})" if self.v_dim != self.dim else "")
+        traits = {f"{self.mask_dtype} mask": self.mask_dtype, "causal": self.causal, "training": self.training}
+        words = [str(self.dtype), dims, *(name for name, present in traits.items() if present)]
+        return ", ".join(words).replace("torch.", "")
+
+
+def varies_along(x: Tensor, axis: int) -> bool:
+    return x.shape[axis] > 1 and x.stride(axis) != 0
+
+
+class Kernels(Protocol):
+    """One problem's compiled kernels. Binding does, once a layout, all the host work that no address affects."""
+
+    problem: Problem
+
+    def bind_forward(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) -> Forward: ...
+
+    def bind_backward(
+        self, d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float
+    ) -> Backward: ...

@@ -1,0 +1,231 @@
+"""Compile a kernel as an explicit variant, and launch it cheaply.
+
+`kernel[grid](...)` inspects every argument on every call, and recompiles when a length happens to be divisible by 16.
+Here a variant states its types once, so it compiles once, with or without a GPU. Every kernel is written as
+
+    def kernel(tensor, tensor, ..., layout, CONFIG: tl.constexpr)
+
+where `layout` is a NamedTuple of run-time numbers, nested at will, and CONFIG is a frozen dataclass.
+"""
+
+import dataclasses
+import functools
+import importlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, NewType, get_type_hints
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, CompiledKernel
+
+from attnproc_kernels.runtime import DoesNotFit, cuda_driver, interpreter
+
+Offset = NewType("Offset", int)
+"""A 64-bit layout field. A plain int has 32 bits."""
+Stride = NewType("Stride", int)
+"""A 64-bit layout field that is a multiple of its variant's `vector`."""
+
+_SCALAR_TYPES: dict[Any, str] = {int: "i32", float: "fp32", Offset: "i64", Stride: "i64"}
+_ELEMENT_TYPES = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32", torch.float64: "fp64"}
+_ELEMENT_TYPES |= {torch.bool: "u1", torch.int32: "i32", torch.int64: "i64"}
+
+
+class Strides(NamedTuple):
+    """Of a [batch, tokens, heads, dim] tensor whose last stride is 1."""
+
+    batch: Stride
+    token: Stride
+    head: Stride
+
+    @classmethod
+    def of(cls, x: Tensor) -> "Strides":
+        # torch leaves any number as the stride of a dimension of size 1.
+        return cls(*(Stride(x.stride(axis) if x.shape[axis] > 1 else 0) for axis in range(3)))
+
+
+@dataclass(frozen=True)
+class Card:
+    """What compilation needs to know of a GPU. `target` is None in the interpreter."""
+
+    target: GPUTarget | None
+    shared_memory: int
+    multiprocessors: int
+
+    @staticmethod
+    @functools.cache
+    def of(device: torch.device) -> "Card":
+        if interpreter.INTERPRETING:
+            return Card(None, 2**31, 4)
+        gpu: Any = torch.cuda.get_device_properties(device)
+        if torch.version.hip:
+            target = GPUTarget("hip", gpu.gcnArchName.split(":")[0], gpu.warp_size)
+            shared = triton.runtime.driver.active.utils.get_device_properties(device.index)["max_shared_mem"]
+        else:
+            target, shared = GPUTarget("cuda", 10 * gpu.major + gpu.minor, 32), gpu.shared_memory_per_block_optin
+        return Card(target, shared, gpu.multi_processor_count)
+
+
+@dataclass(frozen=True)
+class Pointer:
+    """A tensor argument whose address is a multiple of `vector` elements."""
+
+    dtype: torch.dtype
+    vector: int = 1
+
+    @property
+    def triton_type(self) -> str:
+        return "*" + _ELEMENT_TYPES[self.dtype]
+
+
+@dataclass(frozen=True)
+class Descriptor:
+    """A tensor argument that Hopper's copy engine (TMA) moves in blocks of this shape and Gluon layout."""
+
+    dtype: torch.dtype
+    block: tuple[int, ...]
+    layout: Any
+
+    @property
+    def triton_type(self) -> str:
+        return f"tensordesc<{_ELEMENT_TYPES[self.dtype]}{list(self.block)},{self.layout!r}>"
+
+
+@dataclass(frozen=True)
+class Variant:
+    """One compilation of a kernel. A tensor that is None here is the constant None in the kernel."""
+
+    kernel: Any
+    tensors: tuple[Pointer | Descriptor | None, ...]
+    layout: type
+    config: Any
+    vector: int = 1
+    warps: int = 4
+    stages: int = 1
+    registers: int | None = None
+
+    def compile(self, target: GPUTarget) -> CompiledKernel:
+        return _compile(self, target)
+
+    def shared_memory(self, card: Card) -> int:
+        return 0 if card.target is None else self.compile(card.target).metadata.shared
+
+    def bind(
+        self, device: torch.device, programs: int, layout: Any, views: Iterable[Tensor] = ()
+    ) -> Callable[..., None]:
+        """A function of the tensors alone that launches on `device`'s current stream.
+
+        `views` gives the shape and strides behind each Descriptor, in order; meta tensors will do.
+        """
+        target = Card.of(device).target
+        if target is None:
+            return functools.partial(interpreter.interpret, self.kernel, programs, layout, self.config)
+        if target.backend != "cuda":
+            return _bind_through_triton(self, target, device, programs, layout)
+        return _bind_through_driver(self, target, device, programs, layout, iter(views))
+
+
+def allocator(like: Tensor, shape: Sequence[int]) -> Callable[[Tensor], Tensor]:
+    """Makes a contiguous result of `shape` beside a tensor laid out as `like`. empty_like is the quickest way."""
+    if like.shape == shape and like.stride() == torch.empty(shape, device="meta").stride():
+        return torch.empty_like
+    return lambda beside: beside.new_empty(shape)
+
+
+def first_that_fits(variants: Iterable[Variant], card: Card) -> Variant:
+    """The compiler does not enforce a card's shared memory, so we do."""
+    needed = []
+    for variant in variants:
+        needed.append(variant.shared_memory(card))
+        if needed[-1] <= card.shared_memory:
+            return variant
+    raise DoesNotFit(
+        f"needs {min(needed):,} bytes of shared memory for the smallest tiles of {variant.kernel.__name__}, "
+        f"and the card has {card.shared_memory:,}"
+    )
+
+
+def _fields(kind: Any, path: tuple[int, ...] = ()) -> Iterator[tuple[tuple[int, ...], Any]]:
+    """The position and type of every number in a layout class."""
+    if kind in _SCALAR_TYPES:
+        yield path, kind
+    else:
+        for index, field in enumerate(get_type_hints(kind).values()):
+            yield from _fields(field, (*path, index))
+
+
+def number_types(layout: type) -> list[str]:
+    return [_SCALAR_TYPES[kind] for _, kind in _fields(layout)]
+
+
+def _triton_type(kind: Any) -> Any:
+    return _SCALAR_TYPES.get(kind) or kind(*map(_triton_type, get_type_hints(kind).values()))
+
+
+def _as_constexpr(config: Any) -> Any:
+    """The compiler hands a kernel a dataclass's fields as they are, and shapes must be constexpr."""
+    if not dataclasses.is_dataclass(config) or isinstance(config, type):
+        return config
+    return dataclasses.replace(config, **{name: tl.constexpr(value) for name, value in vars(config).items()})
+
+
+@functools.cache
+def _compile(variant: Variant, target: GPUTarget) -> CompiledKernel:
+    names = variant.kernel.arg_names
+    types = ["constexpr" if tensor is None else tensor.triton_type for tensor in variant.tensors]
+    signature = dict(zip(names, [*types, _triton_type(variant.layout), "constexpr"], strict=True))
+    constants = {name: None for name, kind in signature.items() if kind == "constexpr"}
+    constants[names[-1]] = _as_constexpr(variant.config)
+    multiples = {path: variant.vector for path, kind in _fields(variant.layout, (len(types),)) if kind is Stride}
+    for index, tensor in enumerate(variant.tensors):
+        if isinstance(tensor, Pointer):
+            multiples[index,] = tensor.vector * tensor.dtype.itemsize
+    hints = {path: [["tt.divisibility", multiple]] for path, multiple in multiples.items()}
+    source = ASTSource
+    if variant.kernel.is_gluon():  # Gluon is experimental: a change in it must not take the portable kernels along.
+        source = importlib.import_module("triton.experimental.gluon._runtime").GluonASTSource
+    # With fusion off, a product and a sum merge only where we write fma, so both passes round a score alike.
+    options = {"num_warps": variant.warps, "num_stages": variant.stages, "enable_fp_fusion": False}
+    if variant.registers and target.backend == "cuda":
+        options["maxnreg"] = variant.registers
+    return triton.compile(source(variant.kernel, signature, constants, hints), target, options)
+
+
+def _bind_through_driver(
+    variant: Variant, target: GPUTarget, device: torch.device, programs: int, layout: Any, views: Iterator[Tensor]
+) -> Callable[..., None]:
+    compiled = variant.compile(target)
+    copies = iter(getattr(compiled.metadata, "tensordesc_meta", None) or ())
+    tensors = [
+        cuda_driver.TensorMap(next(views), next(copies))
+        if isinstance(tensor, Descriptor)
+        else (None if tensor is None else cuda_driver.Address())
+        for tensor in variant.tensors
+    ]
+    numbers = [
+        (_SCALAR_TYPES[kind], functools.reduce(tuple.__getitem__, path, layout))
+        for path, kind in _fields(variant.layout)
+    ]
+    return cuda_driver.Launch(compiled, device.index, programs, tensors, numbers)
+
+
+def _bind_through_triton(
+    variant: Variant, target: GPUTarget, device: torch.device, programs: int, layout: Any
+) -> Callable[..., None]:
+    # Triton ties a compiled kernel to the device that first loads it, so each device gets its own.
+    with torch.cuda.device(device):
+        run = _compile_for_device(variant, target, device)[programs, 1, 1]
+
+    def launch(*tensors: Tensor | None) -> None:
+        with torch.cuda.device(device):
+            run(*tensors, layout, variant.config)
+
+    return launch
+
+
+@functools.cache
+def _compile_for_device(variant: Variant, target: GPUTarget, device: torch.device) -> CompiledKernel:
+    return _compile.__wrapped__(variant, target)

@@ -1,0 +1,41 @@
+"""Lengths that fill no whole tile. This file is also the workload for a memory checker:
+
+    PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 \
+        python -m pytest tests/ops/attention/hard_inputs/test_ragged.py -k "own_allocations"
+
+Without torch's caching allocator each tensor ends where its allocation does, so that an overrun shows.
+"""
+
+import pytest
+import torch
+
+from tests.reference import DEVICE, ON_GPU, Target, check, on, once_a_backend, run
+
+LENGTHS = [(1, 1), (1, 129), (63, 77), (193, 127), (385, 257)] if ON_GPU else [(1, 1), (1, 129), (65, 77)]
+
+
+@on(Target("hopper", torch.bfloat16), Target("triton", torch.float16))
+@pytest.mark.parametrize("dim", [40, 72, 128])
+@pytest.mark.parametrize("kind", ["plain", "key mask", "causal bias"])
+def test_ragged_lengths_in_their_own_allocations(target, dim, kind):
+    for queries, keys in LENGTHS:
+        case = target.case(2 if ON_GPU else 1, queries, keys, heads=2, kv_heads=1, dim=dim)
+        if kind == "key mask":
+            case.mask = (torch.rand(len(case.q), 1, 1, keys) < 0.7).to(DEVICE)
+        elif kind == "causal bias":
+            case.mask, case.causal = target.random(2, queries, keys), True
+        # The oracle runs on the CPU, where the checker does not slow it down.
+        results = {name: result.cpu() for name, result in run(case).items()}
+        tensors = {name: value.cpu() for name, value in vars(case).items() if torch.is_tensor(value)}
+        check(case.but(**tensors), results)
+
+
+@once_a_backend
+@pytest.mark.parametrize(("queries", "keys"), LENGTHS)
+def test_what_lies_around_a_tensor_is_not_read(target, queries, keys):
+    case = target.case(2, queries, keys, dim=40)
+    for name in "q", "k", "v", "d_out":
+        tensor = getattr(case, name)
+        moat = tensor.new_full((2, tensor.shape[1] + 256, 3, 128), torch.nan)
+        setattr(case, name, moat[:, 1:-255, 1:2, 8:48].copy_(tensor))
+    check(case)

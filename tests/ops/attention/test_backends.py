@@ -1,0 +1,222 @@
+"""Which backend a call gets, and what the user hears about it."""
+
+import os
+import subprocess
+import sys
+import warnings
+
+import pytest
+import torch
+
+import attnproc
+from attnproc import dispatch
+from attnproc.ops.attention import arguments, backends
+from attnproc.runtime import choosing
+from attnproc.settings import BACKEND_NAMES
+from attnproc_kernels.attention.portable import tuning
+from attnproc_kernels.attention.portable.kernels import PortableKernels
+from attnproc_kernels.attention.problem import Problem
+from attnproc_kernels.runtime import DoesNotFit, interpreter, launch
+from attnproc_kernels.runtime.launch import Card, Variant
+from tests.reference import DEVICE, ON_GPU, Target, check, run
+
+pytestmark = pytest.mark.usefixtures("fresh_dispatch")
+AUTO = Target("auto", torch.float16)
+
+
+def explain(case, **options):
+    return attnproc.explain(case.q, case.k, case.v, mask=case.mask, causal=case.causal, backend=case.backend, **options)
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize(
+    ("options", "backend", "reason"),
+    [
+        ({}, "hopper", None),
+        ({"keys": 77}, "triton", "128 keys or fewer"),
+        ({"dim": 160}, "triton", "at most 128, not 160"),
+        ({"causal": True}, "triton", "causal"),
+        ({"dim": 520}, "chunked", "at most 512, not 520"),
+    ],
+)
+def test_an_h100_gets_the_fastest_backend_that_can_serve(options, backend, reason):
+    explanation = explain(AUTO.case(**options))
+    assert explanation.backend == backend
+    assert reason in str(explanation) if reason else not explanation.refusals
+
+
+def test_a_named_backend_raises_with_every_reason():
+    case = Target("triton", torch.float64).case(dim=520)
+    with pytest.raises(dispatch.BackendRefused, match=r"(?s)not torch.float64.*not 520.*dropout"):
+        attnproc.attention(case.q, case.k, case.v, dropout_p=0.1, backend="triton")
+
+
+@pytest.mark.parametrize("capability", [(6, 1), (7, 0), (7, 5)])
+def test_an_old_card_is_refused_before_anything_compiles(monkeypatch, capability):
+    monkeypatch.setattr(interpreter, "INTERPRETING", False)
+    monkeypatch.setattr(torch.version, "hip", None)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "an old card")
+    monkeypatch.setattr(Variant, "compile", None)
+    shape = torch.Size([1, 200, 2, 64])
+    call = arguments.Call(Problem(torch.float16, 64, 64), torch.device("cuda", 0), shape, shape)
+    for backend in backends.BACKENDS.values():
+        assert any("this card has {}.{}".format(*capability) in reason for reason in backend.refusals(call))
+    if ON_GPU:
+        with pytest.warns(dispatch.FallbackWarning, match="Ampere"):
+            check(AUTO.case())
+        assert dispatch.backends_used() == {"chunked"} and not dispatch.failures()
+
+
+@pytest.mark.gpu
+def test_falling_back_on_a_gpu_warns_once_a_cause_with_the_cure():
+    with pytest.warns(dispatch.FallbackWarning) as caught:
+        for keys in (200, 300):
+            case = AUTO.case(keys=keys)
+            attnproc.attention(case.q, case.k, case.v, dropout_p=0.1)
+            attnproc.attention(case.q.double(), case.k.double(), case.v.double())
+    first, second = (str(warning.message) for warning in caught)
+    assert "dropout_p=0" in first and "float64" in second
+
+
+def test_chunked_math_is_silent_on_a_cpu_when_asked_for_or_where_it_is_fastest():
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        attnproc.attention(*torch.randn(3, 1, 5, 2, 8))
+        attnproc.attention(*torch.randn(3, 1, 5, 2, 8, device=DEVICE), backend="chunked")
+        attnproc.attention(*torch.randn(3, 1, 5, 1, 512, device=DEVICE))
+    assert dispatch.backends_used() == {"chunked"}
+
+
+def test_a_backward_pass_that_cannot_fit_is_refused_before_the_forward_pass(monkeypatch):
+    monkeypatch.setattr(Variant, "shared_memory", lambda self, card: 2**40 * ("dkv" in self.kernel.__name__))
+    case = Target("triton", torch.float16).case()
+    assert explain(case).backend == "triton"
+    with pytest.raises(dispatch.BackendRefused, match="shared memory.*dkv"):
+        case.attend(case.q.requires_grad_(), case.k, case.v)
+
+
+def test_smaller_tiles_are_tried_before_giving_up(monkeypatch):
+    monkeypatch.setattr(Variant, "shared_memory", lambda self, card: self.config.rows * self.config.columns)
+    problem, target = Problem(torch.float16, 64, 64), Card.of(torch.empty(0, device=DEVICE).device).target
+    config = PortableKernels(problem, Card(target, 16 * 32, 1)).variants["forward"].config
+    assert config.rows * config.columns == 16 * 32
+    with pytest.raises(DoesNotFit, match="needs 256 bytes.*has 255"):
+        PortableKernels(problem, Card(target, 255, 1))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize(("dim", "keys"), [(40, 333), (80, 333), (160, 333), (512, 333), (80, 77), (160, 77)])
+def test_the_tiles_of_a_99_kb_card_are_right(monkeypatch, dtype, dim, keys):
+    """Choose tiles as for an RTX 3090, and run those on the card at hand, under the same budget."""
+    case = Target("triton", dtype).case(2, keys=keys, heads=2, dim=dim)
+    here = Card.of(case.q.device)
+    small = Card(launch.GPUTarget("cuda", 86, 32), 99 * 1024, here.multiprocessors)
+    problem = Problem.of(case.q, case.v, None, False, 1.0, training=True)
+    try:
+        chosen = PortableKernels(problem, small).variants
+    except DoesNotFit:
+        assert dtype == torch.float32 and dim > 256
+        return
+    monkeypatch.setattr(tuning, "_SM90", tuning._OTHERS)
+    monkeypatch.setattr(Card, "of", lambda device: Card(here.target, small.shared_memory, here.multiprocessors))
+    check(case)
+    # Hopper's wgmma keeps more in shared memory, so the budget alone can lead to other tiles than the 3090's.
+    dispatch.forget()
+    monkeypatch.setattr(PortableKernels, "_candidates", lambda self, step: [chosen[step]])
+    monkeypatch.setattr(Card, "of", lambda device: here)
+    check(case)
+
+
+@pytest.mark.parametrize("backend", [pytest.param("hopper", marks=pytest.mark.hopper), "triton"])
+def test_fifty_lengths_share_one_variant(backend):
+    lengths = range(900, 1100, 4) if ON_GPU else (129, 144, 161)
+    for length in lengths:
+        run(Target(backend, torch.float16).case(queries=length + length % 3, keys=length, heads=3, dim=40))
+        if length == lengths[0]:
+            compilations = launch._compile.cache_info().misses
+    assert len(choosing._kernels) == 1
+    assert launch._compile.cache_info().misses == compilations
+
+
+@pytest.mark.parametrize(
+    ("shape", "masked", "tall"),
+    [
+        ((2, 17776, 48, 64), False, True),  # CogVideoX: many waves
+        ((2, 333, 24, 64), False, True),  # SD3's text: one wave instead of two
+        ((2, 4096, 10, 64), False, False),  # SDXL: a fourth tall wave would be a third full
+        ((1, 4608, 24, 128), False, False),  # Flux
+        ((1, 4608, 24, 128), True, True),
+        ((2, 4096, 16, 72), False, True),  # PixArt
+        ((2, 1024, 8, 80), False, False),  # SD 1.5: one wave either way
+    ],
+    ids=str,
+)
+def test_tiles_are_as_tall_as_the_waves_favour(shape, masked, tall):
+    q = torch.empty(shape, device="meta")
+    mask = torch.empty(1, 1, 1, shape[1], dtype=torch.bool, device="meta") if masked else None
+    call = arguments.Call(Problem.of(q, q, mask, False, 1.0, False), q.device, q.shape, q.shape)
+    assert backends.BACKENDS["hopper"].variant(call) == (call.problem, q.device, tall)
+
+
+@pytest.mark.parametrize("backend", BACKEND_NAMES)
+@pytest.mark.parametrize("shape", [(1, arguments.MAX_TOKENS + 1, 1, 8), (2**10, 2**10, 2**9 + 1, 8)])
+def test_sizes_beyond_the_limits_are_refused_at_once(backend, shape):
+    x = torch.zeros(8, device=DEVICE, dtype=torch.float16).expand(shape)
+    with pytest.raises(ValueError, match="at most 16,777,216 tokens"):
+        attnproc.attention(x, x, x, backend=backend)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", [pytest.param("hopper", marks=pytest.mark.hopper), "triton"])
+def test_the_largest_length_is_served(backend):
+    q = torch.randn(1, arguments.MAX_TOKENS, 1, 64, device=DEVICE, dtype=torch.float16)
+    few = Target(backend, torch.float16).case()
+    assert torch.equal(few.attend(q, few.k, few.v)[:, -500:], few.attend(q[:, -500:], few.k, few.v))
+    # One key, the first, wins for every query.
+    q[:, 0], few.q[:] = 8, 8
+    assert torch.equal(few.attend(few.q, q, q), q[:, :1].expand_as(few.q))
+
+
+@pytest.mark.gpu
+def test_the_launcher_for_rocm_works_too(monkeypatch):
+    monkeypatch.setattr(launch, "_bind_through_driver", lambda *arguments: launch._bind_through_triton(*arguments[:-1]))
+    check(Target("triton", torch.float16).case(keys=77, mask=torch.rand(77, device=DEVICE) > 0.2))
+
+
+TWO_CALLS = """
+import torch, warnings, attnproc
+from attnproc import dispatch
+with warnings.catch_warnings(record=True) as caught:
+    warnings.simplefilter("always", dispatch.FallbackWarning)
+    for dim in (16, 32):
+        x = torch.randn(1, 200, 2, dim, device="cuda")
+        torch.testing.assert_close(attnproc.attention(x, x, x), attnproc.attention(x, x, x, backend="chunked"))
+print(*dispatch.backends_used() - {"chunked"}, *(warning.message for warning in caught), sep="\\n")
+"""
+
+
+def two_calls(prelude="", **environment):
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)} | environment
+    command = [sys.executable, "-c", prelude + TWO_CALLS]
+    return subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, check=True).stdout.splitlines()
+
+
+@pytest.mark.gpu
+def test_a_cache_folder_that_cannot_be_written_gives_one_warning(tmp_path):
+    (tmp_path / "file").touch()
+    (warning,) = two_calls(TRITON_CACHE_DIR=str(tmp_path / "file" / "cache"))
+    assert "Set TRITON_CACHE_DIR" in warning
+
+
+@pytest.mark.gpu
+def test_absent_triton_gives_one_warning():
+    (warning,) = two_calls("import sys; sys.modules['triton'] = None")
+    assert "install the `triton`" in warning
+
+
+@pytest.mark.gpu
+def test_nvidia_cards_need_no_c_compiler_and_rocm_says_so(tmp_path):
+    (line,) = two_calls(PATH="", CC="/no/such/compiler", TRITON_CACHE_DIR=str(tmp_path))
+    assert "Install gcc or clang" in line if torch.version.hip else line == "triton"

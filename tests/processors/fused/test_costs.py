@@ -1,0 +1,85 @@
+"""What the fused processors do not spend: copies after attention, and memory."""
+
+import pytest
+import torch
+from torch.profiler import ProfilerActivity, profile, record_function
+
+from attnproc.cli.bench.timing import Stopwatch
+from attnproc.ops.attention.function import attend
+from attnproc.processors.fused import steps, unet
+from tests.pipelines import FAMILIES as MAIN_FAMILIES
+from tests.pipelines import HEADS, predict
+from tests.processors.fused.models import FAMILIES, denoiser, patched, real_head_dim, with_lora
+
+COPIES = {"aten::copy_", "aten::clone", "aten::cat", "aten::_to_copy"}
+
+
+def copies_before_output_projections(model, inputs):
+    """For each output projection, the copies from the end of the last attention call up to its matrix product."""
+    for name, module in model.named_modules():
+        if name.endswith(("to_out.0", "to_add_out")):
+            module.forward = record_function("projection")(module.forward)
+    with profile(activities=[ProfilerActivity.CPU]) as profiler:
+        predict(model, inputs)
+    events = profiler.events()
+
+    def starts(names, begin, end):
+        return sorted(e.time_range.start for e in events if e.name in names and begin <= e.time_range.start < end)
+
+    counts = []
+    for span in (event.time_range for event in events if event.name == "projection"):
+        attended = max(e.time_range.end for e in events if e.name == "attention" and e.time_range.end <= span.start)
+        products = [e.time_range for e in events if e.name in ("aten::addmm", "aten::mm", "aten::bmm")]
+        product = min(p.start for p in products if p.start >= span.start)
+        # On a CPU, addmm itself copies its bias.
+        copies = [t for t in starts(COPIES, attended, product) if not any(p.start <= t < p.end for p in products)]
+        counts.append(len(copies))
+    return counts
+
+
+@pytest.mark.parametrize("trainable", [False, True], ids=["frozen", "trainable"])
+@pytest.mark.parametrize("batch", [1, 2])
+@pytest.mark.parametrize("name", [*MAIN_FAMILIES, "sd3", "qwen-image"])
+def test_nothing_is_copied_between_attention_and_the_output_projections(device, monkeypatch, name, batch, trainable):
+    for module in (steps, unet):
+        monkeypatch.setattr(module, "attend", record_function("attention")(attend))
+    stock, inputs = denoiser(name, batch=batch, device=device)
+    counts = copies_before_output_projections(patched(stock).requires_grad_(trainable), inputs)
+    assert counts and not any(counts)
+
+
+def test_the_profile_shows_the_copy_that_stock_makes(device, monkeypatch):
+    sdpa = torch.nn.functional.scaled_dot_product_attention
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", record_function("attention")(sdpa))
+    assert any(copies_before_output_projections(*denoiser("flux", batch=2, device=device)))
+
+
+def peak_bytes(step):
+    step()
+    return Stopwatch(torch.device("cuda"), 0).peak_memory(step)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("training", [False, True], ids=["inference", "lora"])
+@pytest.mark.parametrize("batch", [1, 2])
+@pytest.mark.parametrize("name", FAMILIES)
+def test_peak_memory_is_no_more_than_stock(device, name, batch, training):
+    head_dim = real_head_dim(name)
+    stock, inputs = denoiser(name, head_dim=head_dim, batch=batch, size=32, device=device, dtype=torch.bfloat16)
+    if training:
+        with_lora(stock).enable_gradient_checkpointing()
+
+    def step(model):
+        with torch.set_grad_enabled(training):
+            out = predict(model, inputs)
+        if training:
+            out.sum().backward()
+
+    ours = patched(stock)
+    excess = peak_bytes(lambda: step(ours)) - peak_bytes(lambda: step(stock))
+    if training and name in ("sd", "wan"):
+        # At their peak, both attention calls of a block still hold their row statistics.
+        rows = batch * HEADS * 32 * 32 * (2 if name == "wan" else 1)
+        if 0 < excess <= 2 * rows * torch.float32.itemsize:
+            pytest.xfail("attention saves two floats a row for its backward pass, where SDPA saves one")
+    assert excess <= 0

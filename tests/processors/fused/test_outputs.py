@@ -1,0 +1,166 @@
+"""Fused processors give what the stock ones give."""
+
+import copy
+
+import pytest
+import torch
+from diffusers.models.attention_processor import Attention
+from torch import nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from tests.pipelines import TEXT_TOKENS, TEXT_WIDTH, no_sdpa, predict, sharpen
+from tests.processors.fused.models import FAMILIES, NAMES, assert_same, denoiser, patched, real_head_dim, twin_calls
+
+pytestmark = pytest.mark.filterwarnings("error::attnproc.dispatch.FallbackWarning")
+
+
+@pytest.fixture(autouse=True)
+def inference():
+    with torch.no_grad():
+        yield
+
+
+def assert_stock_result(stock, call, backend="chunked", prepare=lambda model: None):
+    """Returns the layers that went to the twin."""
+    ours = patched(stock, backend)
+    prepare(stock), prepare(ours)
+    expected = call(stock)
+    with no_sdpa(), twin_calls(ours) as layers:
+        result = call(ours)
+    as_dict = (dict(enumerate(x if isinstance(x, tuple) else [x])) for x in (result, expected))
+    assert_same(*as_dict, tolerance=2e-5)
+    return layers
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+@pytest.mark.parametrize("name", NAMES)
+def test_models(device, name, batch):
+    model, inputs = denoiser(name, batch=batch, device=device)
+    twins = assert_stock_result(model, lambda m: predict(m, inputs))
+    assert all(name == "wan" and layer.is_cross_attention for layer in twins)
+
+
+@pytest.mark.parametrize(("name", "batch"), [*((name, 1) for name in FAMILIES), ("sd35", 2), ("qwen-image", 2)])
+def test_models_on_the_kernels(device, monkeypatch, name, batch):
+    model, inputs = denoiser(name, batch=batch, device=device)
+    ours = patched(model, "triton")
+    predict(ours, inputs)  # The self-check, on first use, needs the specification.
+    monkeypatch.delattr("attnproc.ops.prologue.reference.forward")
+    assert_same({"output": predict(ours, inputs)}, {"output": predict(model, inputs)}, tolerance=2e-5)
+
+
+@pytest.mark.parametrize("name", ["flux", "wan", "flux2"])
+def test_packed_projections(device, name):
+    model, inputs = denoiser(name, device=device)
+    model.fuse_qkv_projections()
+    for key, parameter in model.named_parameters():
+        if "qkv" in key:
+            parameter.mul_(1.5)  # The separate projections are still there, and must not be the ones that run.
+    twins = assert_stock_result(model, lambda m: predict(m, inputs))
+    assert all(name == "wan" and layer.is_cross_attention for layer in twins)
+
+
+def test_unet_text_mask(device):
+    model, inputs = denoiser("sd", device=device)
+    inputs["encoder_attention_mask"] = torch.tensor([[1, 1, 0, 1, 0, 0, 0], [1] * TEXT_TOKENS], device=device)
+    assert not assert_stock_result(model, lambda m: predict(m, inputs))
+
+
+@pytest.mark.parametrize(
+    ("shape", "fused"), [((2, 1, 7), True), ((2, 5, 7), True), ((4, 1, 7), False), ((2, 7), False)], ids=str
+)
+def test_unet_layer_masks(device, shape, fused):
+    layer = sharpen(Attention(16, TEXT_WIDTH, heads=2, dim_head=8)).to(device)
+    tokens, text, mask = (torch.randn(size, device=device) for size in ((2, 5, 16), (2, 7, TEXT_WIDTH), shape))
+    assert bool(assert_stock_result(layer, lambda m: m(tokens, text, mask))) != fused
+
+
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last], ids=["first", "last"])
+def test_vae_layer(device, memory_format):
+    options = {"norm_num_groups": 4, "residual_connection": True, "rescale_output_factor": 2.0, "bias": True}
+    layer = sharpen(Attention(16, heads=1, dim_head=16, **options)).to(device)
+    picture = torch.randn(2, 16, 3, 5, device=device).contiguous(memory_format=memory_format)
+    assert not assert_stock_result(layer, lambda m: m(picture))
+    assert patched(layer)(picture).stride() == layer(picture).stride()
+
+
+@pytest.mark.parametrize("options", [{"qk_norm": "layer_norm"}, {"cross_attention_norm": "layer_norm"}], ids=str)
+def test_unet_layers_with_norms_go_to_the_twin(device, options):
+    layer = sharpen(Attention(16, 16, heads=2, dim_head=8, **options)).to(device)
+    tokens = torch.randn(2, 5, 16, device=device)
+    assert assert_stock_result(layer, lambda m: m(tokens, 2 * tokens))
+
+
+def test_output_dropout_applies_in_training(device):
+    layer = patched(Attention(16, heads=2, dim_head=8, dropout=0.5).to(device))
+    tokens = torch.randn(2, 50, 16, device=device)
+    assert 0.4 < (layer.train()(tokens) == 0).float().mean() < 0.6
+    assert layer.eval()(tokens).all()
+
+
+def test_sd3_last_block_returns_its_text(device):
+    layer = denoiser("sd35", device=device)[0].transformer_blocks[-1].attn
+    image, text = torch.randn(2, 5, 32, device=device), torch.randn(2, 3, 32, device=device)
+    assert not assert_stock_result(layer, lambda m: m(image, text))
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+@pytest.mark.parametrize("shape", [(1, 1, 23), (1, 23, 23), (2, 23, 23), (23,)], ids=str)
+def test_flux_masks(device, batch, shape):
+    model, inputs = denoiser("flux", batch=batch, device=device)
+    inputs["joint_attention_kwargs"] = {"attention_mask": torch.rand(batch, *shape, device=device) < 0.7}
+    assert bool(assert_stock_result(model, lambda m: predict(m, inputs))) == (len(shape) == 1)
+
+
+class Doubled(nn.RMSNorm):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+NORM_CHANGES = {
+    "subclass": lambda norm: setattr(norm, "__class__", Doubled),
+    "hook": lambda norm: norm.register_forward_hook(lambda module, args, out: 2 * out),
+    "pre-hook": lambda norm: norm.register_forward_pre_hook(lambda module, args: -args[0]),
+    "replaced forward": lambda norm: setattr(norm, "forward", torch.tanh),
+    "no eps": lambda norm: setattr(norm, "eps", None),
+}
+
+
+@pytest.mark.parametrize("change", NORM_CHANGES)
+def test_a_changed_norm_is_called(device, change):
+    model, inputs = denoiser("flux", device=device)
+
+    def prepare(m):
+        NORM_CHANGES[change](m.transformer_blocks[0].attn.norm_added_k)
+
+    assert len(assert_stock_result(model, lambda m: predict(m, inputs), prepare=prepare)) == 1
+
+
+def test_cogvideox_without_norms_still_rotates(device):
+    model, inputs = denoiser("cogvideox-5b", device=device)
+    model.transformer_blocks[0].attn1.norm_q = None
+    assert not assert_stock_result(model, lambda m: predict(m, inputs))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("batch", [1, 2])
+@pytest.mark.parametrize("name", NAMES)
+def test_half_precision_error_is_no_worse_than_stock(device, name, batch, dtype):
+    head_dim = real_head_dim(name)
+    stock, inputs = denoiser(name, head_dim=head_dim, batch=batch, size=14, device=device, dtype=dtype)
+    # A denoiser's own rounding would drown a layer's, so each layer is compared on the inputs that it had.
+    calls = []
+    for layer in (module for module in stock.modules() if hasattr(module, "processor")):
+        layer.register_forward_hook(lambda *call: calls.append(call), with_kwargs=True)
+    predict(stock, inputs)
+    assert calls
+    for layer, args, kwargs, stock_out in list(calls):
+        ours = patched(layer)(*args, **kwargs)
+        wide_args, wide_kwargs = tree_map_only(
+            torch.Tensor, lambda x: x.float() if x.dtype == dtype else x, (args, kwargs)
+        )
+        exact = copy.deepcopy(layer).float()(*wide_args, **wide_kwargs)
+        for a, b, reference in zip(*map(tree_leaves, (ours, stock_out, exact)), strict=True):
+            assert a.dtype == b.dtype
+            assert (a - reference).norm() <= 1.25 * (b - reference).norm()
