@@ -16,6 +16,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attnproc_kernels.runtime import cards
+
 _NUMBER_TYPES: dict[str, Any] = {"i32": c_int32, "i64": c_int64, "fp32": c_float}
 # Enumerations of cuda.h.
 _OUT_OF_MEMORY = 2
@@ -61,9 +63,10 @@ def _context(device: int) -> c_void_p:
 @functools.cache
 def _load(compiled: Any, device: int) -> c_void_p:
     cuda, module, function = _library(), c_void_p(), c_void_p()
+    code = compiled.asm["ptx"].encode() if cards.stand_in(torch.device("cuda", device)) else compiled.kernel
     _check(cuda.cuCtxPushCurrent_v2(_context(device)))
     try:
-        _check(cuda.cuModuleLoadData(byref(module), compiled.kernel))
+        _check(cuda.cuModuleLoadData(byref(module), code))
         _check(cuda.cuModuleGetFunction(byref(function), module, compiled.name.encode()))
         _check(cuda.cuFuncSetAttribute(function, _MAX_DYNAMIC_SHARED_SIZE, compiled.metadata.shared))
     finally:

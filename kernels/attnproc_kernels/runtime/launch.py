@@ -22,7 +22,7 @@ from torch import Tensor
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
 
-from attnproc_kernels.runtime import DoesNotFit, cuda_driver, interpreter
+from attnproc_kernels.runtime import DoesNotFit, cards, cuda_driver, interpreter
 
 Offset = NewType("Offset", int)
 """A 64-bit layout field. A plain int has 32 bits."""
@@ -61,7 +61,9 @@ class Card:
         if interpreter.INTERPRETING:
             return Card(None, 2**31, 4)
         gpu: Any = torch.cuda.get_device_properties(device)
-        if torch.version.hip:
+        if generation := cards.stand_in(device):
+            target, shared = GPUTarget("cuda", generation.architecture, 32), generation.shared_memory
+        elif torch.version.hip:
             target = GPUTarget("hip", gpu.gcnArchName.split(":")[0], gpu.warp_size)
             shared = triton.runtime.driver.active.utils.get_device_properties(device.index)["max_shared_mem"]
         else:

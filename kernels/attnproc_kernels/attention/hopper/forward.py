@@ -18,7 +18,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warpgroup_mma, warpgroup_mma_wait
 
-from attnproc_kernels.attention.hopper.key_mask import hide_keys, is_whole
+from attnproc_kernels.attention.key_mask import hide_keys, is_whole
 from attnproc_kernels.attention.hopper.pipeline import (
     fill,
     matrix,

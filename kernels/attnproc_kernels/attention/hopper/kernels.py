@@ -1,25 +1,21 @@
 """Choose, compile and launch the Hopper kernels."""
 
-from collections.abc import Callable
-from typing import Any
-
 import torch
 from torch import Tensor
 from triton import cdiv
 from triton.experimental.gluon import language as gl
 
+from attnproc_kernels.attention import key_mask
 from attnproc_kernels.attention.hopper import tuning
 from attnproc_kernels.attention.hopper.backward import hopper_backward
 from attnproc_kernels.attention.hopper.forward import hopper_forward
-from attnproc_kernels.attention.hopper.key_mask import KEYS_A_PROGRAM, MaskLayout, pack_key_mask
 from attnproc_kernels.attention.hopper.pipeline import registers_at_launch
 from attnproc_kernels.attention.hopper.row_terms import TERMS_A_BLOCK, TermsLayout, pack_row_terms
 from attnproc_kernels.attention.hopper.tile import ROWS, Config, Layout
-from attnproc_kernels.attention.problem import LOG2_E, Backward, Forward, Problem, varies_along
+from attnproc_kernels.attention.problem import LOG2_E, Backward, Forward, Problem
 from attnproc_kernels.runtime.launch import (
     Card,
     Descriptor,
-    Offset,
     Pointer,
     Strides,
     Variant,
@@ -53,8 +49,7 @@ class HopperKernels:
             tensors = (*[Pointer(problem.dtype, 8)] * 2, Pointer(torch.float32), Pointer(torch.float32, 4))
             self.variants["terms"] = Variant(pack_row_terms, tensors, TermsLayout, backward.config, vector=8)
         if problem.mask_dtype is not None:
-            tensors = (Pointer(torch.bool), Pointer(torch.int32))
-            self.variants["mask"] = Variant(pack_key_mask, tensors, MaskLayout, KEYS_A_PROGRAM)
+            self.variants["mask"] = key_mask.PACKING
 
     def _variant(self, step: str) -> Variant:
         config = _config(self.problem, tuning.tiles(self.problem, step == "backward", self.tall_tiles))
@@ -64,7 +59,7 @@ class HopperKernels:
 
         q, out = blocks(ROWS.value, config.width), blocks(ROWS.value, config.v_width)
         k, v = blocks(config.columns, config.width), blocks(config.columns, config.v_width)
-        words = Pointer(torch.int32, 4) if config.masked else None
+        words = key_mask.WORDS if config.masked else None
         registers = registers_at_launch(config.groups)
         if step == "forward":
             stats = Pointer(torch.float32) if config.training else None
@@ -79,7 +74,7 @@ class HopperKernels:
         layout = _layout(q, k, mask, scale, variant.config)
         programs = min(layout.tiles, self.card.multiprocessors)
         launch = variant.bind(q.device, programs, layout, _by_head(q, k, v, _contiguous(out_shape, q.dtype)))
-        new_out, pack = allocator(q, out_shape), self._bind_mask(mask, k)
+        new_out, pack = allocator(q, out_shape), key_mask.bind(mask, k)
 
         def forward(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
             out = new_out(q)
@@ -105,7 +100,7 @@ class HopperKernels:
         if variant.config.held_stages > 1:
             programs = min(programs, self.card.multiprocessors)
         launch = variant.bind(q.device, programs, layout, views)
-        pack = self._bind_mask(mask, k)
+        pack = key_mask.bind(mask, k)
 
         def backward(
             d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, out: Tensor, stats: Tensor
@@ -117,21 +112,6 @@ class HopperKernels:
             return dq, dk, dv
 
         return backward
-
-    def _bind_mask(self, mask: Tensor | None, k: Tensor) -> Callable[[Any], Tensor | None]:
-        """A function from the mask to its bits."""
-        if mask is None:
-            return lambda _: None
-        batch_stride, key_stride = (Offset(mask.stride(axis) if varies_along(mask, axis) else 0) for axis in (0, 3))
-        programs = (k.shape[0] if batch_stride else 1) * cdiv(k.shape[1], KEYS_A_PROGRAM)
-        launch = self.variants["mask"].bind(k.device, programs, MaskLayout(batch_stride, key_stride, k.shape[1]))
-
-        def pack(mask: Tensor) -> Tensor:
-            words = mask.new_empty(programs * KEYS_A_PROGRAM // 32, dtype=torch.int32)
-            launch(mask, words)
-            return words
-
-        return pack
 
 
 def _contiguous(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -150,7 +130,6 @@ def _tiles(held: Tensor, config: Config) -> int:
 
 def _layout(q: Tensor, k: Tensor, mask: Tensor | None, scale: float, config: Config) -> Layout:
     batch, queries, heads, _ = q.shape
-    by_sample = mask is not None and varies_along(mask, 0)
     return Layout(
         heads=heads,
         kv_heads=k.shape[2],
@@ -158,7 +137,7 @@ def _layout(q: Tensor, k: Tensor, mask: Tensor | None, scale: float, config: Con
         keys=k.shape[1],
         tiles=_tiles(q, config),
         key_tiles=_tiles(k, config),
-        mask_stride=cdiv(k.shape[1], KEYS_A_PROGRAM) * KEYS_A_PROGRAM // 32 if by_sample else 0,
+        mask_stride=key_mask.words_apart(mask, k.shape[1]),
         all_heads=batch * heads,
         scale=scale,
         exponent=scale * LOG2_E,

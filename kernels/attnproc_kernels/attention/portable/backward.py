@@ -4,8 +4,6 @@ Every result has one writer, so there are no atomics and the bits never vary. Th
 The dQ launch goes first, and leaves delta = rowsum(dO * O) for the other.
 """
 
-from typing import NamedTuple
-
 import triton
 import triton.language as tl
 
@@ -20,7 +18,6 @@ from attnproc_kernels.attention.portable.tile import (
 )
 from attnproc_kernels.attention.softmax import final_weights, score_gradients
 from attnproc_kernels.runtime.interpreter import loop
-from attnproc_kernels.runtime.launch import Offset
 
 
 @triton.jit
@@ -111,27 +108,3 @@ def portable_dkv(q, k, v, mask, d_out, stats, deltas, dk, dv, layout, C: tl.cons
             dk_tile = pieces.add_weighted(dk_tile, d_scores, q_tile, C.precision)
     pieces.store(dk, pieces.times(dk_tile, layout.scale), sample, kv_head, layout.kv_heads, columns, layout.keys, C.dim)
     pieces.store(dv, dv_tile, sample, kv_head, layout.kv_heads, columns, layout.keys, C.v_dim)
-
-
-class PartsLayout(NamedTuple):
-    parts: int
-    dk_size: Offset
-    dv_size: Offset
-
-
-@triton.jit
-def _add_up(parts, result, size, count, offsets):
-    total = tl.zeros(offsets.shape, tl.float32)
-    for part in loop(0, count, loop_unroll_factor=4):
-        total += tl.load(parts + tl.cast(size, tl.int64) * part + offsets, offsets < size, 0.0)
-    tl.store(result + offsets, total.to(result.dtype.element_ty), offsets < size)
-
-
-@triton.jit
-def add_parts(dk_parts, dv_parts, dk, dv, layout, BLOCK: tl.constexpr):
-    """Sum the float32 shares of dK and dV, always in the same order."""
-    offsets = (tl.program_id(0) // 2).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    if tl.program_id(0) % 2 == 0:
-        _add_up(dk_parts, dk, layout.dk_size, layout.parts, offsets)
-    else:
-        _add_up(dv_parts, dv, layout.dv_size, layout.parts, offsets)

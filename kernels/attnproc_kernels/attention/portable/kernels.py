@@ -6,14 +6,13 @@ import torch
 from torch import Tensor
 from triton import cdiv
 
+from attnproc_kernels.attention import parts
 from attnproc_kernels.attention.portable import tuning
-from attnproc_kernels.attention.portable.backward import PartsLayout, add_parts, portable_dkv, portable_dq
+from attnproc_kernels.attention.portable.backward import portable_dkv, portable_dq
 from attnproc_kernels.attention.portable.forward import portable_forward
 from attnproc_kernels.attention.portable.tile import Config, Layout, MaskStrides
 from attnproc_kernels.attention.problem import LOG2_E, Backward, Forward, Problem, score_unit, varies_along
 from attnproc_kernels.runtime.launch import Card, Offset, Pointer, Strides, Variant, allocator, first_that_fits
-
-_PARTS_BLOCK = 512
 
 
 class PortableKernels:
@@ -24,14 +23,13 @@ class PortableKernels:
             self.variants["dq"] = first_that_fits(self._candidates("dq"), card)
             self.variants["dkv"] = first_that_fits(self._candidates("dkv"), card)
             if problem.few_keys:
-                tensors = (*[Pointer(torch.float32)] * 2, *[Pointer(problem.dtype)] * 2)
-                self.variants["parts"] = Variant(add_parts, tensors, PartsLayout, _PARTS_BLOCK)
+                self.variants["parts"] = parts.variant(problem.dtype)
 
     def _candidates(self, step: tuning.Pass) -> Iterator[Variant]:
         problem, target = self.problem, self.card.target
         tokens, rows = Pointer(problem.dtype, problem.vector), Pointer(torch.float32)
         inputs = (tokens, tokens, tokens, None if problem.mask_dtype is None else Pointer(problem.mask_dtype))
-        dkv = Pointer(torch.float32, 4) if problem.few_keys else tokens
+        dkv = parts.SHARES if problem.few_keys else tokens
         kernel, tensors = {
             "forward": (portable_forward, (*inputs, tokens, rows if problem.training else None)),
             "dq": (portable_dq, (*inputs, tokens, rows, rows, tokens, tokens)),
@@ -77,16 +75,13 @@ class PortableKernels:
         batch, queries, heads, _ = q.shape
         for_dq, for_dkv = self.variants["dq"], self.variants["dkv"]
         key_tiles = batch * k.shape[2] * cdiv(k.shape[1], for_dkv.config.columns)
-        # Few keys make too few programs to fill the card, so several share a key tile and split its queries.
-        parts, split = 1, self.problem.few_keys
-        if split:
-            parts = min(cdiv(2 * self.card.multiprocessors, key_tiles), cdiv(queries, 2 * for_dkv.config.rows))
-            programs = 2 * cdiv(max(k.numel(), v.numel()), _PARTS_BLOCK)
-            sizes = PartsLayout(parts, Offset(k.numel()), Offset(v.numel()))
-            launch_sum = self.variants["parts"].bind(q.device, programs, sizes)
-        layout = _layout(d_out, q, k, v, mask, scale, parts)
+        split = self.problem.few_keys
+        sharers = parts.count(self.card, key_tiles, cdiv(queries, for_dkv.config.rows)) if split else 1
+        layout = _layout(d_out, q, k, v, mask, scale, sharers)
         launch_dq = for_dq.bind(q.device, batch * heads * cdiv(queries, for_dq.config.rows), layout)
-        launch_dkv = for_dkv.bind(q.device, parts * key_tiles, layout)
+        launch_dkv = for_dkv.bind(q.device, sharers * key_tiles, layout)
+        if split:
+            launch_dkv = parts.bind(launch_dkv, sharers, k, v)
 
         def backward(
             d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, out: Tensor, stats: Tensor
@@ -94,19 +89,14 @@ class PortableKernels:
             dq, dk, dv = q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
             shared = (q, k, v, mask, d_out, stats, stats.new_empty((batch, heads, queries)))
             launch_dq(*shared, out, dq)
-            if split:
-                shares = stats.new_empty((parts, *k.shape)), stats.new_empty((parts, *v.shape))
-                launch_dkv(*shared, *shares)
-                launch_sum(*shares, dk, dv)
-            else:
-                launch_dkv(*shared, dk, dv)
+            launch_dkv(*shared, dk, dv)
             return dq, dk, dv
 
         return backward
 
 
 def _layout(
-    d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, parts: int = 1
+    d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, sharers: int = 1
 ) -> Layout:
     steps = (mask.stride(axis) if mask is not None and varies_along(mask, axis) else 0 for axis in range(4))
     return Layout(
@@ -120,7 +110,7 @@ def _layout(
         kv_heads=k.shape[2],
         queries=q.shape[1],
         keys=k.shape[1],
-        parts=parts,
+        parts=sharers,
         scale=scale,
         exponent=score_unit(scale, mask) * LOG2_E,
     )

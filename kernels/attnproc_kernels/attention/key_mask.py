@@ -1,15 +1,20 @@
 """Key-padding masks, as one bit a key. A tile whose bits are all set, as most are, costs one comparison."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
+import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from attnproc_kernels.runtime.launch import Offset
+from attnproc_kernels.attention.problem import varies_along
+from attnproc_kernels.runtime.launch import Offset, Pointer, Variant
 
-KEYS_A_PROGRAM = 1024
+WORDS = Pointer(torch.int32, 4)
+_KEYS_A_PROGRAM = 1024
 
 
 class MaskLayout(NamedTuple):
@@ -26,6 +31,31 @@ def pack_key_mask(mask, words, layout, KEYS: tl.constexpr):
     keys = program % per_sample * KEYS + word[:, None] * 32 + bit
     kept = tl.load(mask + program // per_sample * layout.batch_stride + keys * layout.key_stride, keys < layout.keys, 0)
     tl.store(words + program * (KEYS // 32) + word, tl.sum(kept.to(tl.int32) << bit, 1))
+
+
+PACKING = Variant(pack_key_mask, (Pointer(torch.bool), Pointer(torch.int32)), MaskLayout, _KEYS_A_PROGRAM)
+
+
+def words_apart(mask: Tensor | None, keys: int) -> int:
+    """From one sample's bits to the next one's."""
+    by_sample = mask is not None and varies_along(mask, 0)
+    return triton.cdiv(keys, _KEYS_A_PROGRAM) * _KEYS_A_PROGRAM // 32 if by_sample else 0
+
+
+def bind(mask: Tensor | None, k: Tensor) -> Callable[[Any], Tensor | None]:
+    """A function from the mask to its bits."""
+    if mask is None:
+        return lambda _: None
+    batch_stride, key_stride = (Offset(mask.stride(axis) if varies_along(mask, axis) else 0) for axis in (0, 3))
+    programs = (k.shape[0] if batch_stride else 1) * triton.cdiv(k.shape[1], _KEYS_A_PROGRAM)
+    launch = PACKING.bind(k.device, programs, MaskLayout(batch_stride, key_stride, k.shape[1]))
+
+    def pack(mask: Tensor) -> Tensor:
+        words = mask.new_empty(programs * _KEYS_A_PROGRAM // 32, dtype=torch.int32)
+        launch(mask, words)
+        return words
+
+    return pack
 
 
 @gluon.jit
@@ -49,12 +79,14 @@ def is_whole(words, layout, batch, first, C: gl.constexpr):
 @gluon.jit
 def hide_keys(scores, words, layout, batch, first, C: gl.constexpr):
     """-inf for the keys that are masked or past the end."""
-    column = gl.arange(0, C.columns, gl.SliceLayout(0, scores.type.layout))
+    column = gl.arange(0, scores.shape[1], gl.SliceLayout(0, scores.type.layout))
     if C.masked:
         words += batch * layout.mask_stride + (first >> 5)
         word = gl.zeros_like(column) + gl.load(words)
-        for i in gl.static_range(1, C.columns // 32):
+        for i in gl.static_range(1, scores.shape[1] // 32):
             word = gl.where(column >> 5 == i, gl.load(words + i), word)
+        if scores.shape[1] < 32:
+            word >>= first & 31
         kept = (word >> (column & 31)) & 1 != 0
     else:
         kept = column < layout.keys - first

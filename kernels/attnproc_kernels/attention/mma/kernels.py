@@ -1,0 +1,102 @@
+"""Compile and launch the mma kernels."""
+
+from collections.abc import Callable, Mapping
+
+import torch
+from torch import Tensor
+from triton import cdiv
+
+from attnproc_kernels.attention import key_mask, parts
+from attnproc_kernels.attention.mma import tuning
+from attnproc_kernels.attention.mma.backward import mma_dkv, mma_dq
+from attnproc_kernels.attention.mma.forward import mma_forward
+from attnproc_kernels.attention.mma.tile import Config, Layout
+from attnproc_kernels.attention.problem import LOG2_E, Backward, Forward, Problem
+from attnproc_kernels.runtime.launch import Card, Pointer, Strides, Variant, allocator, first_that_fits
+
+# Triton's hash of a kernel depends on which helpers were hashed before. Without a fixed order its disk cache misses.
+for _kernel in (mma_forward, mma_dq, mma_dkv):
+    getattr(_kernel, "cache_key", None)
+
+
+def variant(launch: tuning.Launch, problem: Problem, architecture: int, tiles: tuning.Tiles) -> Variant:
+    masked = problem.mask_dtype is not None
+    config = Config(*tiles[:6], problem.dim, problem.v_dim, masked, architecture == 75, tiles.guarded or problem.dtype == torch.float16)
+    tokens, rows = Pointer(problem.dtype, 8), Pointer(torch.float32)
+    inputs = (tokens, tokens, tokens, key_mask.WORDS if masked else None)
+    dkv = parts.SHARES if problem.few_keys else tokens
+    kernel, tensors = {
+        "forward": (mma_forward, (*inputs, tokens, rows if problem.training else None)),
+        "dq": (mma_dq, (*inputs, tokens, rows, rows, tokens, tokens)),
+        "dkv": (mma_dkv, (*inputs, tokens, rows, rows, dkv, dkv)),
+    }[launch]
+    return Variant(kernel, tensors, Layout, config, vector=8, warps=tiles.warps, registers=tiles.registers)
+
+
+class MmaKernels:
+    def __init__(self, problem: Problem, card: Card, tiles: Mapping[tuning.Launch, tuning.Tiles] | None = None) -> None:
+        """`tiles` stands in for the card's table, in a search for a better one."""
+        assert card.target is not None, "Gluon does not run in the interpreter"
+        self.problem, self.card = problem, card
+        self.variants: dict[str, Variant] = {
+            launch: first_that_fits([variant(launch, problem, card.target.arch, chosen)], card)
+            for launch, chosen in (tiles or tuning.tiles(problem, card.target.arch)).items()
+        }
+        if problem.training and problem.few_keys:
+            self.variants["parts"] = parts.variant(problem.dtype)
+        if problem.mask_dtype is not None:
+            self.variants["mask"] = key_mask.PACKING
+
+    def bind_forward(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) -> Forward:
+        batch, queries, heads, _ = q.shape
+        launch, training = self.bind("forward", q, q, k, v, mask, scale), self.problem.training
+        new_out, pack = allocator(q, (batch, queries, heads, v.shape[3])), key_mask.bind(mask, k)
+
+        def forward(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
+            out = new_out(q)
+            stats = q.new_empty((2, batch, heads, queries), dtype=torch.float32) if training else None
+            launch(q, k, v, pack(mask), out, stats)
+            return out, stats
+
+        return forward
+
+    def bind_backward(
+        self, d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float
+    ) -> Backward:
+        launch_dq, launch_dkv = (self.bind(launch, d_out, q, k, v, mask, scale) for launch in ("dq", "dkv"))
+        pack = key_mask.bind(mask, k)
+
+        def backward(
+            d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, out: Tensor, stats: Tensor
+        ) -> tuple[Tensor, Tensor, Tensor]:
+            dq, dk, dv = q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
+            shared = (q, k, v, pack(mask), d_out, stats, stats.new_empty(stats.shape[1:]))
+            launch_dq(*shared, out, dq)
+            launch_dkv(*shared, dk, dv)
+            return dq, dk, dv
+
+        return backward
+
+    def bind(
+        self, launch: str, d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float
+    ) -> Callable[..., None]:
+        """One launch, as a function of its kernel's tensors."""
+        chosen = self.variants[launch]
+        batch, held, heads, _ = (k if launch == "dkv" else q).shape
+        tiles = batch * heads * cdiv(held, chosen.config.rows)
+        split = launch == "dkv" and self.problem.few_keys
+        sharers = parts.count(self.card, tiles, cdiv(q.shape[1], chosen.config.columns)) if split else 1
+        layout = Layout(
+            *map(Strides.of, (q, k, v, d_out)),
+            batch=batch,
+            heads=q.shape[2],
+            kv_heads=k.shape[2],
+            queries=q.shape[1],
+            keys=k.shape[1],
+            parts=sharers,
+            mask_stride=key_mask.words_apart(mask, k.shape[1]),
+            scale=scale,
+            exponent=scale * LOG2_E,
+        )
+        run = chosen.bind(q.device, sharers * tiles, layout)
+        return parts.bind(run, sharers, k, v) if split else run

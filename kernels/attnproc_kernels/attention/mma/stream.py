@@ -1,0 +1,107 @@
+"""Bring one side's tokens into shared memory, ahead of the products that read them.
+
+    start(streams, C)
+    for turn in range(turns):
+        ahead = fetch_ahead(streams, turn, C)
+        ...  # read view(stream, turn, C)
+        land(streams, ahead, C)
+    finish(C)
+
+From Ampere on, cp.async fills a ring of `stages` buffers. Turing has no such copy: the next tile waits in registers, and
+lands in the only buffer once every warp has read the last. The compiler places the barriers. Past the end lie zeros.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.ampere import async_copy
+
+from attnproc_kernels.attention.mma import pieces
+from attnproc_kernels.attention.mma.gluon_private import keep_alive
+from attnproc_kernels.attention.mma.tile import opaque
+
+# The first names are Triton 3.9's, and the second 3.6's.
+barrier = getattr(gl, "barrier", None) or gl.thread_barrier
+async_load = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
+
+
+@gluon.jit
+def of_tokens(source, DIM: gl.constexpr, C: gl.constexpr):
+    """A stream is a tuple of lanes, one a piece: (buffers, channels)."""
+    lanes = ()
+    for i in gl.static_range(pieces.count(DIM)):
+        buffers = gl.allocate_shared_memory(source.start.dtype.element_ty, [C.stages, C.columns, pieces.widths(DIM)[i]], pieces.swizzled(pieces.widths(DIM)[i]))
+        lanes += ((buffers, pieces.channels(source, DIM, i, C)),)
+    return lanes
+
+
+@gluon.jit
+def of_numbers(start, count, C: gl.constexpr):
+    """One float a token."""
+    buffers = gl.allocate_shared_memory(gl.float32, [C.stages, C.columns], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    return ((buffers, (start, count)),)
+
+
+@gluon.jit
+def _addresses(lane, first, C: gl.constexpr):
+    buffers, source = lane
+    if buffers.rank == 3:
+        return pieces.addresses(source, first, C.columns)
+    else:
+        tokens = first + gl.arange(0, C.columns, gl.BlockedLayout([1], [32], [C.warps], [0]))
+        return source[0] + tokens, tokens < source[1]
+
+
+@gluon.jit
+def _fetch(streams, turn, C: gl.constexpr):
+    """The tile, if it comes through registers."""
+    tiles, first = (), opaque(gl.to_tensor(turn * C.columns))
+    for i in gl.static_range(len(streams)):
+        pointers, inside = _addresses(streams[i], first, C)
+        if C.turing:
+            tiles += (gl.load(pointers, inside, 0.0),)
+        else:
+            async_load(streams[i][0].index(turn % C.stages), pointers, inside)
+    if not C.turing:
+        async_copy.commit_group()
+    return tiles
+
+
+@gluon.jit
+def start(streams, C: gl.constexpr):
+    if C.turing:
+        land(streams, _fetch(streams, 0, C))
+    for turn in gl.static_range(C.stages - 1):
+        _fetch(streams, turn, C)
+
+
+@gluon.jit
+def fetch_ahead(streams, turn, C: gl.constexpr):
+    if C.turing:
+        ahead = _fetch(streams, turn + 1, C)
+    else:
+        async_copy.wait_group(C.stages - 2)
+        ahead = _fetch(streams, turn + C.stages - 1, C)
+    # Left to itself, the compiler puts this before each first read, and so into branches where warps differ.
+    barrier()
+    return ahead
+
+
+@gluon.jit
+def view(stream, turn, FIRST: gl.constexpr, C: gl.constexpr):
+    """The pieces of one step, from token FIRST of this turn's tile."""
+    return [lane[0].index(turn % C.stages).slice(FIRST, C.step) for lane in stream]
+
+
+@gluon.jit
+def land(streams, ahead):
+    for i in gl.static_range(len(ahead)):
+        streams[i][0].index(0).store(ahead[i])
+
+
+@gluon.jit
+def finish(streams, C: gl.constexpr):
+    """The copies past the end must arrive before their buffers serve anything else."""
+    if not C.turing:
+        async_copy.wait_group(0)
+        for i in gl.static_range(len(streams)):
+            keep_alive(streams[i][0])

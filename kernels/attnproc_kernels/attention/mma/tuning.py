@@ -1,0 +1,14 @@
+from typing import Literal, NamedTuple
+
+Launch = Literal["forward", "dq", "dkv"]
+
+
+class Tiles(NamedTuple):
+    rows: int
+    columns: int
+    step: int
+    warps: int
+    stages: int
+    resident: int
+    guarded: bool = False
+    registers: int | None = None
