@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from attnproc_kernels.attention.key_mask import hide_keys, is_kept, is_whole
+from attnproc_kernels.attention.key_mask import hide_keys, is_kept
 from attnproc_kernels.attention.mma import pieces, stream
-from attnproc_kernels.attention.mma.tile import accumulator, as_operand, row_indices, zeros
-from attnproc_kernels.attention.portable.tile import locate, row_offsets, second_plane
+from attnproc_kernels.attention.mma.tile import accumulator, as_operand, is_whole_turn, place, row_indices, zeros
+from attnproc_kernels.attention.portable.tile import row_offsets, second_plane
 from attnproc_kernels.attention.softmax import final_weights
 
 
@@ -40,6 +40,7 @@ def _score_gradients(weights, held, streamed, delta, C: gl.constexpr):
 
 @gluon.jit
 def _add_to_dq(dq, queries, keys, words, layout, batch, turn, HIDE: gl.constexpr, C: gl.constexpr):
+    ahead = stream.begin_turn(keys.k + keys.v, turn, C)
     for first in gl.static_range(0, C.columns, C.step):
         k, v = stream.view(keys.k, turn, first, C), stream.view(keys.v, turn, first, C)
         scores = pieces.dot_all(queries.q, k, zeros(C.step, C), C)
@@ -47,13 +48,14 @@ def _add_to_dq(dq, queries, keys, words, layout, batch, turn, HIDE: gl.constexpr
             scores = hide_keys(scores, words, layout, batch, turn * C.columns + first, C)
         weights = final_weights(scores, queries.reference, queries.log_total, layout.exponent)
         dq = pieces.add_weighted(dq, _score_gradients(weights, queries.d_out, v, queries.delta, C), k, C)
+    stream.end_turn(keys.k + keys.v, turn, ahead, C)
     return dq
 
 
 @gluon.jit
 def mma_dq(q, k, v, words, d_out, stats, deltas, out, dq, layout, C: gl.constexpr):
-    batch, head, tile = locate(gl.program_id(0), gl.cdiv(layout.queries, C.rows), layout.heads)
-    kv_head, first = head // (layout.heads // layout.kv_heads), tile * C.rows
+    batch, head, first = place(layout.queries, layout.heads, C)
+    kv_head = head // (layout.heads // layout.kv_heads)
     rows = row_indices(first, C)
     offsets, inside = row_offsets(layout, batch, head, rows), rows < layout.queries
     reference = gl.load(stats + offsets, inside, 0.0)
@@ -76,17 +78,17 @@ def mma_dq(q, k, v, words, d_out, stats, deltas, out, dq, layout, C: gl.constexp
         stream.of_tokens(pieces.tokens_of(v, layout.v, batch, kv_head, layout.keys), C.v_dim, C),
     )
 
-    sums, streams = pieces.zeros(C.dim, C), keys.k + keys.v
-    stream.start(streams, C)
-    for turn in range(gl.cdiv(layout.keys, C.columns)):
-        whole = is_whole(words, layout, batch, turn * C.columns, C)
-        ahead = stream.fetch_ahead(streams, turn, C)
-        if whole:
+    sums, turn = pieces.zeros(C.dim, C), 0
+    stream.start(keys.k + keys.v, C)
+    while turn * C.columns < layout.keys:
+        while is_whole_turn(words, layout, batch, turn, C):
             sums = _add_to_dq(sums, queries, keys, words, layout, batch, turn, False, C)
-        else:
+            turn += 1
+        if turn * C.columns < layout.keys:
             sums = _add_to_dq(sums, queries, keys, words, layout, batch, turn, True, C)
-        stream.land(streams, ahead)
-    stream.finish(streams, C)
+            turn += 1
+    stream.finish(keys.k + keys.v, C)
+    batch, head, first = place(layout.queries, layout.heads, C)
     dq = pieces.contiguous_tokens(dq, batch, head, layout.heads, layout.queries, C.dim)
     pieces.store(dq, first, sums, layout.scale, C.dim, C)
 
@@ -110,45 +112,48 @@ def _add_to_dk_and_dv(dk, dv, keys, queries, layout, turn, C: gl.constexpr):
 
 
 @gluon.jit
-def _stream_queries(q, d_out, stats, deltas, layout, batch, head, first, count, C: gl.constexpr):
-    q, d_out = q + first.to(gl.int64) * layout.q.token, d_out + first.to(gl.int64) * layout.d_out.token
+def _stream_queries(q, d_out, stats, deltas, layout, member, C: gl.constexpr):
+    """(streams, their length): this block's part of the queries, in one of the heads that share its keys."""
+    sample, kv_head, _ = place(layout.keys, layout.kv_heads, C)
+    part, batch = sample.to(gl.int32) // layout.batch, (sample.to(gl.int32) % layout.batch).to(gl.int64)
+    head = kv_head * (layout.heads // layout.kv_heads) + member
+    share = gl.cdiv(gl.cdiv(layout.queries, C.columns), layout.parts) * C.columns
+    first, count = (part * share).to(gl.int64), gl.minimum(share, layout.queries - part * share)
     offset = row_offsets(layout, batch, head, first)
-    return Queries(
-        stream.of_tokens(pieces.tokens_of(q, layout.q, batch, head, count), C.dim, C),
-        stream.of_tokens(pieces.tokens_of(d_out, layout.d_out, batch, head, count), C.v_dim, C),
+    queries = Queries(
+        stream.of_tokens(pieces.tokens_of(q + first * layout.q.token, layout.q, batch, head, count), C.dim, C),
+        stream.of_tokens(pieces.tokens_of(d_out + first * layout.d_out.token, layout.d_out, batch, head, count), C.v_dim, C),
         stream.of_numbers(stats + offset, count, C),
         stream.of_numbers(stats + second_plane(layout) + offset, count, C),
         stream.of_numbers(deltas + offset, count, C),
     )
+    return queries, count
 
 
 @gluon.jit
 def mma_dkv(q, k, v, words, d_out, stats, deltas, dk, dv, layout, C: gl.constexpr):
-    """dk and dv are [parts, batch, keys, kv_heads, dim]."""
-    sample, kv_head, tile = locate(gl.program_id(0), gl.cdiv(layout.keys, C.rows), layout.kv_heads)
-    part, batch, first = (sample // layout.batch).to(gl.int32), sample % layout.batch, tile * C.rows
+    """dk and dv are [parts, batch, keys, kv_heads, dim]. A `sample` counts along the first two."""
+    sample, kv_head, first = place(layout.keys, layout.kv_heads, C)
+    batch = (sample.to(gl.int32) % layout.batch).to(gl.int64)
     k = pieces.load(pieces.tokens_of(k, layout.k, batch, kv_head, layout.keys), first, C.dim, C)
     v = pieces.load(pieces.tokens_of(v, layout.v, batch, kv_head, layout.keys), first, C.v_dim, C)
     keys = Keys(pieces.hold(k, C.resident, C), pieces.hold(v, C.resident - pieces.count(C.dim), C))
 
-    share = gl.cdiv(gl.cdiv(layout.queries, C.columns), layout.parts) * C.columns
-    count = gl.minimum(share, layout.queries - part * share)
     dk_sums, dv_sums = pieces.zeros(C.dim, C), pieces.zeros(C.v_dim, C)
-    group = layout.heads // layout.kv_heads
-    for member in range(group):
-        head = kv_head * group + member
-        queries = _stream_queries(q, d_out, stats, deltas, layout, batch, head, part * share, count, C)
+    for member in range(layout.heads // layout.kv_heads):
+        queries, count = _stream_queries(q, d_out, stats, deltas, layout, member, C)
         streams = queries.q + queries.d_out + queries.reference + queries.log_total + queries.delta
         stream.start(streams, C)
         for turn in range(gl.cdiv(count, C.columns)):
-            ahead = stream.fetch_ahead(streams, turn, C)
+            ahead = stream.begin_turn(streams, turn, C)
             dk_sums, dv_sums = _add_to_dk_and_dv(dk_sums, dv_sums, keys, queries, layout, turn, C)
-            stream.land(streams, ahead)
+            stream.end_turn(streams, turn, ahead, C)
         stream.finish(streams, C)
 
+    sample, kv_head, first = place(layout.keys, layout.kv_heads, C)
     # Whatever a hidden key gave stays in its own row, so the loop needs no mask.
     if C.masked:
-        kept = is_kept(words, layout, batch, row_indices(first, C))[:, None]
+        kept = is_kept(words, layout, sample.to(gl.int32) % layout.batch, row_indices(first, C))[:, None]
         dk_sums = [gl.where(kept, piece, 0.0) for piece in dk_sums]
         dv_sums = [gl.where(kept, piece, 0.0) for piece in dv_sums]
     dk = pieces.contiguous_tokens(dk, sample, kv_head, layout.kv_heads, layout.keys, C.dim)

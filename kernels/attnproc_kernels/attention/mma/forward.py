@@ -17,8 +17,8 @@ from triton.experimental.gluon import language as gl
 from attnproc_kernels.attention.key_mask import hide_keys, is_whole
 from attnproc_kernels.attention.mma import pieces, stream
 from attnproc_kernels.attention.mma.row_sums import overflowed_in_warp, shares_of
-from attnproc_kernels.attention.mma.tile import as_operand, by_row, row_indices, zeros
-from attnproc_kernels.attention.portable.tile import locate, row_offsets, second_plane
+from attnproc_kernels.attention.mma.tile import as_operand, by_row, is_whole_turn, place, row_indices, zeros
+from attnproc_kernels.attention.portable.tile import row_offsets, second_plane
 from attnproc_kernels.attention.softmax import finite_or_zero, normalisers, relative_weights
 
 
@@ -43,52 +43,51 @@ def _scores(s, turn, FIRST: gl.constexpr, C: gl.constexpr):
 
 
 @gluon.jit
-def _add_carefully(sums, s, turn, C: gl.constexpr):
-    weighted, shares, highest = sums
+def _weigh_carefully(sums, s, turn, C: gl.constexpr):
+    """(the sums, with this turn's weights among the shares; those weights, a step each). So do the other two."""
+    scores, highest = (), sums.reference
     for first in gl.static_range(0, C.columns, C.step):
-        scores = hide_keys(_scores(s, turn, first, C), s.words, s.layout, s.batch, turn * C.columns + first, C)
-        previous, highest = highest, gl.maximum(highest, gl.max(scores, 1))
-        reference = finite_or_zero(highest)
-        shrink = relative_weights(previous, reference, s.layout.exponent)
-        weights = as_operand(relative_weights(scores, reference[:, None], s.layout.exponent), s.q[0].dtype, C)
-        shares = gl.fma(shares, by_row(shrink, shares), shares_of(weights))
-        weighted = [piece * shrink[:, None] for piece in weighted]
-        weighted = pieces.add_weighted(weighted, weights, stream.view(s.v, turn, first, C), C)
-    return Sums(weighted, shares, highest)
-
-
-@gluon.jit
-def _quick_weights(s, reference, turn, FIRST: gl.constexpr, C: gl.constexpr):
-    offset = -reference * s.layout.exponent
-    # Past 2^10 the rounding of the offset would show in the weights. Such a row is made to overflow.
-    offset = gl.where(gl.abs(offset) < 2.0**10, offset, float("inf"))
-    return as_operand(gl.exp2(gl.fma(_scores(s, turn, FIRST, C), s.layout.exponent, offset[:, None])), s.q[0].dtype, C)
-
-
-@gluon.jit
-def _add_quickly(sums, s, turn, C: gl.constexpr):
-    weighted, shares, reference = sums
-    for first in gl.static_range(0, C.columns, C.step):
-        weights = _quick_weights(s, reference, turn, first, C)
-        shares += shares_of(weights)
-        weighted = pieces.add_weighted(weighted, weights, stream.view(s.v, turn, first, C), C)
-    return Sums(weighted, shares, reference)
-
-
-@gluon.jit
-def _add_unless_overflowing(sums, s, turn, C: gl.constexpr):
-    """(sums, whether the tile was added)"""
-    weighted, shares, reference = sums
-    weights = ()
-    for first in gl.static_range(0, C.columns, C.step):
-        weights += (_quick_weights(s, reference, turn, first, C),)
+        scores += (hide_keys(_scores(s, turn, first, C), s.words, s.layout, s.batch, turn * C.columns + first, C),)
+        highest = gl.maximum(highest, gl.max(scores[-1], 1))
+    reference = finite_or_zero(highest)
+    shrink = relative_weights(sums.reference, reference, s.layout.exponent)
+    weights, shares = (), sums.shares * by_row(shrink, sums.shares)
+    for i in gl.static_range(len(scores)):
+        weights += (as_operand(relative_weights(scores[i], reference[:, None], s.layout.exponent), s.q[0].dtype, C),)
         shares += shares_of(weights[-1])
-    in_range = not overflowed_in_warp(shares)
-    if in_range:
-        for i in gl.static_range(len(weights)):
-            weighted = pieces.add_weighted(weighted, weights[i], stream.view(s.v, turn, i * C.step, C), C)
-        sums = Sums(weighted, shares, reference)
-    return sums, in_range
+    return Sums([piece * shrink[:, None] for piece in sums.weighted], shares, highest), weights
+
+
+@gluon.jit
+def _weigh_quickly(sums, s, turn, C: gl.constexpr):
+    offset = sums.reference * -s.layout.exponent
+    # Past 2^10 the rounding of the offset would show in the weights. Such a row is made to overflow.
+    offset = gl.where(gl.abs(offset) < 2.0**10, offset, float("inf"))[:, None]
+    weights, shares = (), sums.shares
+    for first in gl.static_range(0, C.columns, C.step):
+        weights += (as_operand(gl.exp2(gl.fma(_scores(s, turn, first, C), s.layout.exponent, offset)), s.q[0].dtype, C),)
+        shares += shares_of(weights[-1])
+    return Sums(sums.weighted, shares, sums.reference), weights
+
+
+@gluon.jit
+def _weigh_on_trial(sums, s, turn, C: gl.constexpr):
+    whole = is_whole(s.words, s.layout, s.batch, turn * C.columns, C)
+    tried, weights = _weigh_quickly(sums, s, turn, C)
+    if overflowed_in_warp(tried.shares) | (not whole):
+        tried, weights = _weigh_carefully(sums, s, turn, C)
+    return tried, weights
+
+
+@gluon.jit
+def _take_turn(WEIGH: gl.constexpr, sums, s, turn, C: gl.constexpr):
+    ahead = stream.begin_turn(s.k + s.v, turn, C)
+    sums, weights = WEIGH(sums, s, turn, C)
+    weighted = sums.weighted
+    for i in gl.static_range(len(weights)):
+        weighted = pieces.add_weighted(weighted, weights[i], stream.view(s.v, turn, i * C.step, C), C)
+    stream.end_turn(s.k + s.v, turn, ahead, C)
+    return Sums(weighted, sums.shares, sums.reference)
 
 
 @gluon.jit
@@ -99,24 +98,27 @@ def _no_sums(s, C: gl.constexpr):
 
 
 @gluon.jit
-def _attend(s, may_be_quick, C: gl.constexpr):
-    sums, settled = _no_sums(s, C), False
+def _attend(WEIGH: gl.constexpr, s, C: gl.constexpr):
+    sums = _no_sums(s, C)
     stream.start(s.k + s.v, C)
     for turn in range(gl.cdiv(s.layout.keys, C.columns)):
-        whole = is_whole(s.words, s.layout, s.batch, turn * C.columns, C)
-        ahead = stream.fetch_ahead(s.k + s.v, turn, C)
-        quick = whole & settled
-        if C.guarded:
-            if quick:
-                sums, quick = _add_unless_overflowing(sums, s, turn, C)
-            if not quick:
-                sums = _add_carefully(sums, s, turn, C)
-        elif quick:
-            sums = _add_quickly(sums, s, turn, C)
-        else:
-            sums = _add_carefully(sums, s, turn, C)
-        settled |= whole & may_be_quick
-        stream.land(s.k + s.v, ahead)
+        sums = _take_turn(WEIGH, sums, s, turn, C)
+    stream.finish(s.k + s.v, C)
+    return sums
+
+
+@gluon.jit
+def _attend_unchecked(s, C: gl.constexpr):
+    """Quick turns have a loop of their own, with no branch in it."""
+    sums, turn, has_reference = _no_sums(s, C), 0, False
+    stream.start(s.k + s.v, C)
+    while turn * C.columns < s.layout.keys:
+        sums = _take_turn(_weigh_carefully, sums, s, turn, C)
+        has_reference |= is_whole_turn(s.words, s.layout, s.batch, turn, C)
+        turn += 1
+        while has_reference & is_whole_turn(s.words, s.layout, s.batch, turn, C):
+            sums = _take_turn(_weigh_quickly, sums, s, turn, C)
+            turn += 1
     stream.finish(s.k + s.v, C)
     return sums
 
@@ -131,7 +133,8 @@ def _stayed_in_range(sums):
 
 
 @gluon.jit
-def _store(sums, out, stats, layout, batch, head, first, C: gl.constexpr):
+def _store(sums, out, stats, layout, C: gl.constexpr):
+    batch, head, first = place(layout.queries, layout.heads, C)
     inverse, log_total = normalisers(gl.convert_layout(gl.sum(sums.shares, 1), sums.reference.type.layout))
     out = pieces.contiguous_tokens(out, batch, head, layout.heads, layout.queries, C.v_dim)
     pieces.store(out, first, sums.weighted, inverse[:, None], C.v_dim, C)
@@ -144,8 +147,8 @@ def _store(sums, out, stats, layout, batch, head, first, C: gl.constexpr):
 
 @gluon.jit
 def mma_forward(q, k, v, words, out, stats, layout, C: gl.constexpr):
-    batch, head, tile = locate(gl.program_id(0), gl.cdiv(layout.queries, C.rows), layout.heads)
-    kv_head, first = head // (layout.heads // layout.kv_heads), tile * C.rows
+    batch, head, first = place(layout.queries, layout.heads, C)
+    kv_head = head // (layout.heads // layout.kv_heads)
     q = pieces.load(pieces.tokens_of(q, layout.q, batch, head, layout.queries), first, C.dim, C)
     s = Inputs(
         pieces.hold(q, C.resident, C),
@@ -155,13 +158,12 @@ def mma_forward(q, k, v, words, out, stats, layout, C: gl.constexpr):
         batch,
         layout,
     )
-    if C.guarded:
-        sums = _attend(s, True, C)
+    if C.few_keys:
+        sums = _attend(_weigh_carefully, s, C)
+    elif k.dtype.element_ty == gl.float16:
+        sums = _attend(_weigh_on_trial, s, C)
     else:
-        # A loop, so that the second attempt runs the first one's code.
-        sums, attempts, done = _no_sums(s, C), 0, False
-        while not done:
-            sums = _attend(s, attempts == 0, C)
-            done = _stayed_in_range(sums) | (attempts == 1)
-            attempts += 1
-    _store(sums, out, stats, layout, batch, head, first, C)
+        sums = _attend_unchecked(s, C)
+        if not _stayed_in_range(sums):
+            sums = _attend(_weigh_carefully, s, C)
+    _store(sums, out, stats, layout, C)

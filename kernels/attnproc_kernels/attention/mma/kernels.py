@@ -21,7 +21,7 @@ for _kernel in (mma_forward, mma_dq, mma_dkv):
 
 def variant(launch: tuning.Launch, problem: Problem, architecture: int, tiles: tuning.Tiles) -> Variant:
     masked = problem.mask_dtype is not None
-    config = Config(*tiles[:6], problem.dim, problem.v_dim, masked, architecture == 75, tiles.guarded or problem.dtype == torch.float16)
+    config = Config(*tiles[:6], problem.dim, problem.v_dim, masked, architecture == 75, problem.few_keys)
     tokens, rows = Pointer(problem.dtype, 8), Pointer(torch.float32)
     inputs = (tokens, tokens, tokens, key_mask.WORDS if masked else None)
     dkv = parts.SHARES if problem.few_keys else tokens

@@ -83,7 +83,6 @@ def load(tokens, first, DIM: gl.constexpr, C: gl.constexpr):
 
 @gluon.jit
 def store(tokens, first, pieces, factor, DIM: gl.constexpr, C: gl.constexpr):
-    first = tile.opaque(first)
     for i in gl.static_range(len(pieces)):
         pointers, inside = addresses(channels(tokens, DIM, i, C), first, C.rows)
         values = (pieces[i] * factor).to(tokens.start.dtype.element_ty)

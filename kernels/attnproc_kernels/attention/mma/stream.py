@@ -2,10 +2,10 @@
 
     start(streams, C)
     for turn in range(turns):
-        ahead = fetch_ahead(streams, turn, C)
+        ahead = begin_turn(streams, turn, C)
         ...  # read view(stream, turn, C)
-        land(streams, ahead, C)
-    finish(C)
+        end_turn(streams, turn, ahead, C)
+    finish(streams, C)
 
 From Ampere on, cp.async fills a ring of `stages` buffers. Turing has no such copy: the next tile waits in registers, and
 lands in the only buffer once every warp has read the last. The compiler places the barriers. Past the end lie zeros.
@@ -67,20 +67,24 @@ def _fetch(streams, turn, C: gl.constexpr):
 
 
 @gluon.jit
-def start(streams, C: gl.constexpr):
-    if C.turing:
-        land(streams, _fetch(streams, 0, C))
-    for turn in gl.static_range(C.stages - 1):
-        _fetch(streams, turn, C)
+def _land(streams, tiles):
+    for i in gl.static_range(len(tiles)):
+        streams[i][0].index(0).store(tiles[i])
 
 
 @gluon.jit
-def fetch_ahead(streams, turn, C: gl.constexpr):
+def start(streams, C: gl.constexpr):
+    for turn in gl.static_range(C.stages):
+        _land(streams, _fetch(streams, turn, C))
+
+
+@gluon.jit
+def begin_turn(streams, turn, C: gl.constexpr):
+    ahead = ()
     if C.turing:
         ahead = _fetch(streams, turn + 1, C)
     else:
-        async_copy.wait_group(C.stages - 2)
-        ahead = _fetch(streams, turn + C.stages - 1, C)
+        async_copy.wait_group(C.stages - 1)
     # Left to itself, the compiler puts this before each first read, and so into branches where warps differ.
     barrier()
     return ahead
@@ -93,9 +97,12 @@ def view(stream, turn, FIRST: gl.constexpr, C: gl.constexpr):
 
 
 @gluon.jit
-def land(streams, ahead):
-    for i in gl.static_range(len(ahead)):
-        streams[i][0].index(0).store(ahead[i])
+def end_turn(streams, turn, ahead, C: gl.constexpr):
+    """Refill the buffers. With no branch before it, this overlaps the turn's last products."""
+    if C.turing:
+        _land(streams, ahead)
+    else:
+        _fetch(streams, turn + C.stages, C)
 
 
 @gluon.jit

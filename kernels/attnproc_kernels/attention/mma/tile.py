@@ -6,6 +6,8 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from attnproc_kernels.attention.key_mask import is_whole
+from attnproc_kernels.attention.portable.tile import locate
 from attnproc_kernels.runtime.launch import Strides
 
 
@@ -23,7 +25,7 @@ class Config:
     v_dim: int
     masked: bool
     turing: bool
-    guarded: bool = False
+    few_keys: bool
 
 
 class Layout(NamedTuple):
@@ -81,3 +83,17 @@ def by_row(values, tile):
 def opaque(number):
     """The same number. The compiler cannot tell, so it keeps nothing that it derived from the other one alive for it."""
     return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [number], gl.int32, False, 1)
+
+
+@gluon.jit
+def is_whole_turn(words, layout, batch, turn, C: gl.constexpr):
+    """Whether this tile of keys exists, and hides none."""
+    last = (layout.keys - 1) // C.columns
+    return (turn <= last) & is_whole(words, layout, batch, gl.minimum(turn, last) * C.columns, C)
+
+
+@gluon.jit
+def place(length, heads, C: gl.constexpr):
+    """(batch, head, first token) of this block's tile. Ask again after a loop: it has no registers to keep them in."""
+    batch, head, tile = locate(opaque(gl.program_id(0)), gl.cdiv(length, C.rows), heads)
+    return batch, head, tile * C.rows

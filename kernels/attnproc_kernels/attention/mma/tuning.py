@@ -10,5 +10,4 @@ class Tiles(NamedTuple):
     warps: int
     stages: int
     resident: int
-    guarded: bool = False
     registers: int | None = None
