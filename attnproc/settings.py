@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-BACKEND_NAMES = ("auto", "hopper", "triton", "chunked")
+BACKEND_NAMES = ("auto", "fastest", "hopper", "mma", "triton", "torch", "chunked")
 
 
 class Settings(NamedTuple):

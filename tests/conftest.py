@@ -5,6 +5,11 @@ import os
 import pytest
 import torch
 
+from attnproc_kernels.attention.mma.tuning import TABLES
+from attnproc_kernels.runtime import cards
+
+ARCHITECTURE = cards.architecture(torch.device("cuda")) if torch.cuda.is_available() else None
+
 if not torch.cuda.is_available():
     # Triton reads this when a kernel is defined, so it is set before any test module is imported.
     os.environ.setdefault("TRITON_INTERPRET", "1")
@@ -15,16 +20,30 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a GPU")
     config.addinivalue_line("markers", "hopper: needs a GPU of compute capability 9.0")
+    config.addinivalue_line("markers", "mma: needs a card of the mma kernels, or ATTNPROC_AS_CARD")
     config.addinivalue_line("markers", "tall_tiles: every shape gets the Hopper kernels' tall tiles")
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
-    if item.get_closest_marker("hopper") and not (
-        torch.cuda.is_available() and torch.version.hip is None and torch.cuda.get_device_capability() == (9, 0)
-    ):
+    if item.get_closest_marker("hopper") and ARCHITECTURE != 90:
         pytest.skip("needs a GPU of compute capability 9.0")
+    if item.get_closest_marker("mma") and ARCHITECTURE not in TABLES:
+        pytest.skip("needs a GPU of compute capability 7.5, 8.x or 12.0, or a newer one and ATTNPROC_AS_CARD")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """Turing has neither the portable kernels nor bfloat16, which many tests ask for by name."""
+    from attnproc.dispatch import BackendRefused
+
+    try:
+        return (yield)
+    except BackendRefused as refusal:
+        if ARCHITECTURE == 75 and "needs compute capability 8.0 (Ampere)" in str(refusal):
+            pytest.skip("needs a GPU of compute capability 8.0")
+        raise
 
 
 @pytest.fixture

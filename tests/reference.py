@@ -71,34 +71,35 @@ def on(*targets):
             values.append(pytest.param(target, id=str(target), marks=pytest.mark.hopper))
             values.append(pytest.param(target, id=f"{target}-tall", marks=[pytest.mark.hopper, pytest.mark.tall_tiles]))
         else:
-            values.append(pytest.param(target, id=str(target)))
+            values.append(pytest.param(target, id=str(target), marks=[pytest.mark.mma] * (target.backend == "mma")))
     return pytest.mark.parametrize("target", values)
 
 
 TARGETS = [
-    *(Target("hopper", dtype) for dtype in HALF),
+    *(Target(backend, dtype) for backend in ("hopper", "mma") for dtype in HALF),
     *(Target(backend, dtype) for backend in ("triton", "chunked") for dtype in (*HALF, torch.float32)),
 ]
 on_every_backend = on(*TARGETS)
 in_half_precision = on(*(target for target in TARGETS if target.dtype in HALF))
 # For what does not depend on the dtype.
-once_a_backend = on(Target("hopper", torch.bfloat16), Target("triton", torch.float16), Target("chunked", torch.float32))
+KERNELS = (Target("hopper", torch.bfloat16), Target("mma", torch.float16), Target("triton", torch.float16))
+once_a_backend = on(*KERNELS, Target("chunked", torch.float32))
 
 
 def out_of_scope(case):
     """Why the backend need not take this case. Written apart from dispatch, so that a wrong refusal fails."""
     dim, v_dim = case.q.shape[3], case.v.shape[3]
-    if case.backend in ("hopper", "triton") and "mask" in case.grads:
+    if case.backend in ("hopper", "mma", "triton") and "mask" in case.grads:
         return "the kernels compute no gradient for a mask"
     if case.backend == "triton" and case.q.dtype == torch.bfloat16 and not ON_GPU:
         return "Triton's interpreter is wrong in bfloat16"
-    if case.backend == "hopper":
-        if max(dim, v_dim) > 128 or dim % 8 or v_dim % 8:
-            return "the Hopper kernels take head dims that are multiples of 8, up to 128"
+    if widest := {"hopper": 128, "mma": 160}.get(case.backend):
+        if max(dim, v_dim) > widest or dim % 8 or v_dim % 8:
+            return f"these kernels take head dims that are multiples of 8, up to {widest}"
         if case.causal or (case.scale is not None and case.scale <= 0):
-            return "the Hopper kernels take neither causal attention nor a scale of zero or less"
+            return "these kernels take neither causal attention nor a scale of zero or less"
         if case.mask is not None and (case.mask.dtype != torch.bool or math.prod(case.mask.shape[-3:-1]) > 1):
-            return "the Hopper kernels take only bool key masks"
+            return "these kernels take only bool key masks"
     return None
 
 

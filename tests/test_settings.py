@@ -28,4 +28,4 @@ def test_every_public_edge_checks_them(edge):
 
 
 def test_every_backend_can_be_named():
-    assert ("auto", *BACKENDS, "chunked") == BACKEND_NAMES
+    assert ("auto", "fastest", *BACKENDS, "torch", "chunked") == BACKEND_NAMES

@@ -5,7 +5,8 @@ import inspect
 from collections.abc import Sequence
 
 from attnproc.cli import bench, demo, doctor
-from attnproc.cli.common import UsageError
+from attnproc.cli.common import UsageError, best_device
+from attnproc_kernels.runtime import cards
 
 COMMANDS = {"demo": demo, "doctor": doctor, "bench": bench}
 
@@ -18,8 +19,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         module.add_arguments(commands.add_parser(name, help=summary, description=summary))
     args = parser.parse_args(argv)
     try:
+        cards.stand_in(best_device())  # Before any work, and before a check could take it for its own failure.
         return COMMANDS[args.command].run(args)
-    except UsageError as error:
+    except (UsageError, cards.CannotStandIn) as error:
         parser.exit(2, f"attnproc {args.command}: error: {error}\n")
     except KeyboardInterrupt:
         return 130

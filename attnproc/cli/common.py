@@ -1,14 +1,24 @@
 """What the subcommands share: argument types, error reporting and a description of the machine."""
 
 import argparse
+import contextlib
 import importlib
 import math
 import platform
 from collections.abc import Callable
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from attnproc.ops.attention.torch_kernels import stock_kernels
+from attnproc_kernels.runtime import cards
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+SDPA_BACKENDS = {
+    "cudnn": SDPBackend.CUDNN_ATTENTION,
+    "flash": SDPBackend.FLASH_ATTENTION,
+    "efficient": SDPBackend.EFFICIENT_ATTENTION,
+}
 
 
 class UsageError(Exception):
@@ -39,7 +49,14 @@ def half_dtype(device: torch.device, wanted: torch.dtype) -> torch.dtype:
     """What a model meant for `wanted` runs in here: float16 on a GPU that has no bfloat16, float32 elsewhere."""
     if device.type != "cuda":
         return torch.float32
-    return wanted if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+    return wanted if (cards.architecture(device) or 80) >= 80 else torch.float16
+
+
+def as_stock_would(device: torch.device) -> contextlib.AbstractContextManager[None]:
+    """Where the card stands in for an older one, SDPA has only that one's kernels."""
+    if not cards.stand_in(device):
+        return contextlib.nullcontext()
+    return sdpa_kernel([*(SDPA_BACKENDS[name] for name in stock_kernels(device)), SDPBackend.MATH])
 
 
 def synchronize(device: torch.device) -> None:
@@ -52,7 +69,8 @@ def hardware(device: torch.device) -> str:
         return f"{device.type.upper()} ({platform.machine()})"
     card = torch.cuda.get_device_properties(device)
     architecture = card.gcnArchName if torch.version.hip else f"sm{card.major}{card.minor}"
-    return f"{card.name} ({architecture}, {card.total_memory / 2**30:.0f} GiB)"
+    role = f" as a stand-in for {generation}" if (generation := cards.stand_in(device)) else ""
+    return f"{card.name} ({architecture}, {card.total_memory / 2**30:.0f} GiB){role}"
 
 
 def versions() -> dict[str, str]:

@@ -1,10 +1,11 @@
-"""Check this machine: versions, each backend's verdict, and both passes of every model family."""
+"""Check this machine: versions, each backend's verdict, both passes of every model family, and speed."""
 
 import argparse
+import itertools
 import json
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -15,12 +16,16 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from tqdm import tqdm
 
 from attnproc import dispatch
-from attnproc.cli.common import DTYPES, best_device, half_dtype, hardware, one_line, versions
+from attnproc.cli.bench.kernels import measure_passes
+from attnproc.cli.bench.results import served_by
+from attnproc.cli.bench.timing import Stopwatch
+from attnproc.cli.common import DTYPES, as_stock_would, best_device, half_dtype, hardware, one_line, versions
 from attnproc.cli.models import MODELS
 from attnproc.cli.shapes import SHAPES, Inputs, Shape, exact_head, head_error, relative_error
 from attnproc.ops.attention.function import attention, explain
+from attnproc.ops.attention.serving import describe
 from attnproc.patching import patch
-from attnproc.settings import BACKEND_NAMES
+from attnproc.settings import BACKEND_NAMES, Settings
 
 Finding = dict[str, Any]
 
@@ -38,6 +43,8 @@ CHECKED_SHAPES = (
     "vae-mid",
 )
 CHECKED_MODELS = ("sdxl", "sd35", "flux", "cogvideox", "wan", "qwen-image", "flux2")
+TIMED_ON_A_GPU, TIMED_ELSEWHERE = ("sdxl-self-4096", "flux-joint"), ("sd15-self-d80",)
+CHOOSERS = ("auto", "fastest")
 # Two or three times what rounding gives in half precision, and less than one lost key in 5,000 would.
 TOLERANCES = {torch.bfloat16: 2.0**-7, torch.float16: 2.0**-10, torch.float32: 2.0**-16}
 
@@ -66,12 +73,14 @@ def examine(device: torch.device, dtype: torch.dtype | None) -> dict[str, Any]:
     report: dict[str, Any] = {
         "hardware": hardware(device),
         "versions": versions(),
-        "refusals": {name: _refusals(name, device, dtype_of("flux")) for name in BACKEND_NAMES if name != "auto"},
+        "serving": describe(device, Settings()),
+        "refusals": {name: _refusals(name, device, dtype_of("flux")) for name in BACKEND_NAMES if name not in CHOOSERS},
         "attention": findings(_check_attention, CHECKED_SHAPES, "attention"),
         "models": findings(_check_model, CHECKED_MODELS, "models"),
+        "speed": findings(_time_attention, TIMED_ON_A_GPU if device.type == "cuda" else TIMED_ELSEWHERE, "speed"),
         "set_aside": dispatch.failures(),
     }
-    all_right = all(finding["verdict"] == "ok" for finding in report["attention"] + report["models"])
+    all_right = all(finding["verdict"] == "ok" for key in ("attention", "models", "speed") for finding in report[key])
     return report | {"ok": all_right and not report["set_aside"]}
 
 
@@ -123,6 +132,18 @@ def _affordable(shape: Shape, device: torch.device) -> Shape:
     return replace(shape, batch=1, heads=2, queries=min(shape.queries, tokens), keys=min(shape.keys, tokens))
 
 
+def _time_attention(name: str, device: torch.device, dtype: torch.dtype) -> Finding:
+    """Briefly, so `bench` is the more precise."""
+    shape, timings = SHAPES[name], []
+    for backward, backend in itertools.product((False, True), CHOOSERS):
+        with as_stock_would(device):
+            speedup = measure_passes(shape, dtype, "sdpa", Stopwatch(device, 0.02), backward, backend)["speedup"]
+            q, k, v = (x.requires_grad_(backward) for x in shape.draw(device, dtype)[:3])
+            served = explain(q, k, v, backend=backend).backend
+        timings.append({"backward": backward, "backend": backend, "served_by": served, "speedup": speedup})
+    return {"timings": timings, "verdict": "ok"}
+
+
 def _check_model(name: str, device: torch.device, dtype: torch.dtype) -> Finding:
     """A patched miniature against stock, which also runs the fused norms and rotary embeddings."""
     denoiser = MODELS[name].miniature()
@@ -158,9 +179,23 @@ def _text(report: dict[str, Any]) -> str:
             output, gradients = (_figure(finding.get(error)) for error in ("output_error", "gradient_error"))
             label = f"{finding['name']:19} {finding['dtype']:9} {finding.get('backend', ''):7}"
             lines.append(f"{label} {output:>8} {gradients:>9}  {finding['verdict']}")
-    lines += ["", *(f"SET ASIDE: {failure}" for failure in report["set_aside"])]
+    lines += ["", *_speed_lines(report["speed"]), "", report["serving"]]
+    lines += [*(f"SET ASIDE: {failure}" for failure in report["set_aside"])]
     lines.append("All checks passed." if report["ok"] else "Not all is well. Please paste this into a bug report.")
     return "\n".join(lines)
+
+
+def _speed_lines(findings: list[Finding]) -> Iterator[str]:
+    yield "{:42}{:16}{}".format("speed, as a multiple of stock's", *CHOOSERS)
+    for finding in findings:
+        label = f"{finding['name']:19} {finding['dtype']:9}"
+        if "timings" not in finding:
+            yield f"{label} {finding['verdict']}"
+            continue
+        for backward, passes in enumerate(("forward", "both passes")):
+            timings = (timing for timing in finding["timings"] if timing["backward"] == backward)
+            cells = (f"{timing['speedup']:.2f}x {served_by([timing['served_by']]):10}" for timing in timings)
+            yield f"{label} {passes:12}{''.join(cells)}".rstrip()
 
 
 def _figure(error: float | None) -> str:

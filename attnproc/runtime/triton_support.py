@@ -2,12 +2,14 @@
 
 import functools
 import importlib
+import sys
 from collections.abc import Iterator
 
 import torch
 
 from attnproc.runtime import torch_private
 from attnproc.settings import Settings
+from attnproc_kernels.runtime import cards
 
 OLDEST_TRITON = (3, 6)
 
@@ -21,7 +23,8 @@ def _absence() -> str | None:
             return f"needs Triton 3.6 or later, not {version}: upgrade torch, which brings its own"
         from attnproc_kernels.runtime import cuda_driver, launch  # noqa: F401
     except (ImportError, AttributeError, OSError) as error:
-        return f"needs Triton, which does not import ({error}): install the `triton` that matches your torch"
+        package = "triton-windows" if sys.platform == "win32" else "triton"
+        return f"needs Triton, which does not import ({error}): install the `{package}` that matches your torch"
     cuda_driver.current_stream = torch_private.raw_current_stream or cuda_driver.current_stream
     return None
 
@@ -45,7 +48,10 @@ def refusals(device: torch.device, dtype: torch.dtype) -> Iterator[str]:
             yield f"Triton's interpreter needs CPU or CUDA tensors, not {device.type}"
     elif device.type != "cuda":
         yield f"needs a CUDA or ROCm GPU, not {device.type}"
-    elif not torch.version.hip and (capability := torch.cuda.get_device_capability(device)) < (8, 0):
-        yield f"needs compute capability 8.0 (Ampere) or later, and this card has {capability[0]}.{capability[1]}"
+    elif architecture := cards.architecture(device):
+        if architecture < 75:
+            yield f"needs compute capability 7.5 (Turing) or later, and this card has {architecture / 10}"
+        elif architecture < 80 and dtype == torch.bfloat16:
+            yield "needs compute capability 8.0 (Ampere) for bfloat16, and this card has 7.5: use float16"
     if dtype not in (torch.float16, torch.bfloat16, torch.float32):
         yield f"needs float16, bfloat16 or float32, not {dtype}"

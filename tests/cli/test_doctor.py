@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 import torch
@@ -16,18 +17,23 @@ def no_earlier_verdicts():
 @pytest.fixture
 def brief(monkeypatch):
     monkeypatch.setattr(doctor, "CHECKED_SHAPES", ("sdxl-cross", "sd15-self-d160"))
-    monkeypatch.setattr(doctor, "CHECKED_MODELS", ())
+    for name in "CHECKED_MODELS", "TIMED_ON_A_GPU", "TIMED_ELSEWHERE":
+        monkeypatch.setattr(doctor, name, ())
 
 
 def test_a_healthy_machine_passes_with_a_short_report(capsys):
     assert main(["doctor"]) == 0
     lines = capsys.readouterr().out.splitlines()
-    assert len(lines) < 35 and f"torch {torch.__version__}" in lines[1]
+    assert len(lines) < 45 and f"torch {torch.__version__}" in lines[1]
     assert "chunked  available" in lines
     assert [line.split()[0] for line in lines if line.endswith("  ok")] == [
         *doctor.CHECKED_SHAPES,
         *doctor.CHECKED_MODELS,
     ]
+    speeds = [line for line in lines if re.search(r"(forward|both passes) +\d+\.\d\dx \w+ +\d+\.\d\dx \w+", line)]
+    assert len(speeds) == (4 if torch.cuda.is_available() else 2)
+    assert all(line.endswith("torch (not ours)") for line in speeds if "torch" in line)
+    assert lines[-2].startswith(f"backend on {doctor.best_device().type}")
 
 
 def test_json_gives_each_backends_reasons(brief, capsys):

@@ -12,10 +12,10 @@ from tqdm import tqdm
 
 from attnproc import dispatch
 from attnproc.cli.bench import kernels, steps
-from attnproc.cli.bench.plan import SECTIONS, Case, select
+from attnproc.cli.bench.plan import ON_ANY_DEVICE, SECTIONS, Case, select
 from attnproc.cli.bench.results import HEADER, Record, Results, row
 from attnproc.cli.bench.timing import Stopwatch
-from attnproc.cli.common import DTYPES, UsageError, hardware, one_line, positive, synchronize, versions
+from attnproc.cli.common import DTYPES, UsageError, as_stock_would, hardware, one_line, positive, synchronize, versions
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("sections", nargs="*", metavar="SECTION", help=f"{listed} (default: forward backward step; with no GPU, cpu)")
     add("--only", nargs="+", default=[], metavar="NAME", help="the shapes and models to measure; --list shows them")
-    add("--dtype", nargs="+", default=[], choices=DTYPES, help="default: bf16, and fp32 for the cpu section")
+    add("--dtype", nargs="+", default=[], choices=DTYPES, help="default: bf16; fp16 before Ampere; fp32 on a CPU")
     add("--against", nargs="+", default=[], choices=kernels.RIVALS, help="for forward and backward (default: sdpa)")
     add("--full", action="store_true", help="all that the published tables hold; SECTION and --only narrow it")
     add(
@@ -49,8 +49,8 @@ def run(args: argparse.Namespace) -> int:
         for case in cases:
             print(*case, f"({SECTIONS[case.section].workloads[case.name]})")
         return 0
-    if device.type != "cuda" and any(case.section != "cpu" for case in cases):
-        raise UsageError("torch sees no CUDA or ROCm GPU, and only the cpu section runs without one")
+    if device.type != "cuda" and any(case.section not in ON_ANY_DEVICE for case in cases):
+        raise UsageError("torch sees no CUDA or ROCm GPU, and only the cpu and fastest sections run without one")
 
     results = Results(hardware(device), versions())
     if args.json:
@@ -91,7 +91,8 @@ def measure(case: Case, watch: Stopwatch) -> Record:
     dispatch.forget()  # so that backends_used() speaks of this case alone
     start = time.perf_counter()
     try:
-        figures = section.measure(workload, DTYPES[case.dtype], case.against, watch)
+        with as_stock_would(watch.device):
+            figures = section.measure(workload, DTYPES[case.dtype], case.against, watch)
     except Exception as error:
         traceback.print_exc()
         figures = {"failed": one_line(error)}

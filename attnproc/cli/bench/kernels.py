@@ -8,29 +8,26 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, flex_attention, sdpa_kernel
+from torch.nn.attention import flex_attention, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from attnproc.cli.bench.timing import Call, Stopwatch
-from attnproc.cli.common import one_line
+from attnproc.cli.common import SDPA_BACKENDS, one_line
 from attnproc.cli.shapes import Inputs, Shape, exact_head, head_error
 from attnproc.ops.attention.function import attention
 from attnproc.runtime import torch_private
 
 Attend = Callable[[Tensor, Tensor, Tensor], Any]
 
-SDPA_BACKENDS = {
-    "cudnn": SDPBackend.CUDNN_ATTENTION,
-    "flash": SDPBackend.FLASH_ATTENTION,
-    "efficient": SDPBackend.EFFICIENT_ATTENTION,
-}
 RIVALS = ("sdpa", *SDPA_BACKENDS, "flex")
 
 
-def measure_passes(shape: Shape, dtype: torch.dtype, against: str, watch: Stopwatch, backward: bool) -> dict[str, Any]:
+def measure_passes(
+    shape: Shape, dtype: torch.dtype, against: str, watch: Stopwatch, backward: bool, backend: str = "auto"
+) -> dict[str, Any]:
     """The forward pass, or both passes, beside one of torch's kernels."""
     inputs = shape.draw(watch.device, dtype)
-    ours = _passes(partial(attention, mask=inputs.mask), inputs, backward)
+    ours = _passes(partial(attention, mask=inputs.mask, backend=backend), inputs, backward)
     theirs = _passes(_heads_last(_rival(against, inputs)), inputs, backward)
     exact = exact_head(inputs, backward)
     try:

@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
+import torch
+
 from attnproc.cli.bench import kernels, steps
-from attnproc.cli.common import DTYPES, UsageError
+from attnproc.cli.common import DTYPES, UsageError, half_dtype
 from attnproc.cli.models import MODELS
 from attnproc.cli.shapes import SHAPES
 
@@ -30,6 +32,8 @@ class Section:
 
 _forward = partial(kernels.measure_passes, backward=False)
 _backward = partial(kernels.measure_passes, backward=True)
+_fastest = partial(_forward, backend="fastest")
+_fastest_both = partial(_backward, backend="fastest")
 _MASK_SHAPES = ["flux-joint", "flux-joint-padded"]
 _UNET_SHAPES = ["sd15-self-d80", "sdxl-self-1024", "sdxl-cross"]
 _CPU_SHAPES = ["sd15-self-d40", "sd15-self-d80", "sd15-cross-d40"]
@@ -40,6 +44,8 @@ SECTIONS = {
     "mask": Section("what a key-padding mask costs", kernels.measure_mask, SHAPES, _MASK_SHAPES, ["unmasked"]),
     "host": Section("the host time of a warm call", kernels.measure_host, SHAPES, _UNET_SHAPES, ["sdpa"]),
     "cpu": Section("chunked math on the CPU", kernels.measure_cpu, SHAPES, _CPU_SHAPES, ["sdpa"]),
+    "fastest": Section('the forward pass on backend="fastest"', _fastest, SHAPES, _CPU_SHAPES, ["sdpa"]),
+    "fastest-both": Section('both passes on backend="fastest"', _fastest_both, SHAPES, _CPU_SHAPES, ["sdpa"]),
     "step": Section("an eager denoising step", steps.measure_eager, MODELS, [*MODELS], ["stock"]),
     "compiled": Section(
         "a denoising step compiled by block", steps.measure_compiled, MODELS, ["sd35", "flux", "cogvideox"], ["stock"]
@@ -48,6 +54,7 @@ SECTIONS = {
     "cold": Section("a first step, with an empty Triton cache", steps.measure_cold, MODELS, ["sd15", "flux"], ["warm"]),
 }
 
+ON_ANY_DEVICE = ("cpu", "fastest", "fastest-both")
 LONG_SHAPES = ("sd3-joint", "flux-joint", "cogvideox-5b", "wan-1.3b")
 MAIN_MODELS = ("sd15", "sdxl", "sd35", "flux", "cogvideox")
 
@@ -96,11 +103,16 @@ def _product(
 
 
 def _usual_dtype(section: str) -> str:
-    return "fp32" if section == "cpu" else "bf16"
+    if section == "cpu" or (section in ON_ANY_DEVICE and not torch.cuda.is_available()):
+        return "fp32"
+    lacks_bf16 = torch.cuda.is_available() and half_dtype(torch.device("cuda"), torch.bfloat16) == torch.float16
+    return "fp16" if lacks_bf16 else "bf16"
 
 
 def _is_published(case: Case) -> bool:
     """Everything in its usual dtype and beside its usual rival; float16 and other rivals where they matter most."""
+    if case.section.startswith("fastest"):  # The published card is tuned, so "auto" serves it.
+        return False
     usual_rival = case.against == SECTIONS[case.section].rivals[0]
     if case.dtype == _usual_dtype(case.section):
         # Default SDPA is cuDNN on these shapes, on the card that the published figures come from.

@@ -1,7 +1,7 @@
 """The results of a run: their JSON file, and how one reads on a terminal."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -76,7 +76,11 @@ def both(record: Record, figure: str, show: Callable[[Any], str]) -> str:
     return "" if values == [None, None] else " / ".join("-" if value is None else show(value) for value in values)
 
 
-_CASE = "{:<8} {:<19} {:<5} {:<9} "
+def served_by(backends: Iterable[str]) -> str:
+    return ", ".join("torch (not ours)" if name == "torch" else name for name in backends)
+
+
+_CASE = "{:<12} {:<19} {:<5} {:<9} "
 _FIGURES = "{:>7} {:>19} {:>13} {:>13} {:>17}  {}"
 HEADER = "Pairs read theirs / ours.\n" + (_CASE + _FIGURES).format(
     *Case._fields, "speedup", "time", "TFLOP/s", "peak MiB", "error", "backend"
@@ -93,5 +97,5 @@ def row(case: Case, record: Record) -> str:
         f"{teraflops(record, 'theirs')} / {teraflops(record, 'ours')}" if "flops" in record else "",
         both(record, "memory", mebibytes),
         f"{record['difference']:.1e} apart" if "difference" in record else both(record, "error", "{:.1e}".format),
-        ", ".join(record["backends"]),
+        served_by(record["backends"]),
     )

@@ -4,26 +4,33 @@ The first call with a layout is checked, gets a backend and is bound to it. A la
 """
 
 import functools
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from attnproc.ops.attention import probe, reference
+from attnproc.ops.attention import fastest, probe, reference
 from attnproc.ops.attention.arguments import Call, Options, check_arguments, check_size
 from attnproc.runtime import choosing, triton_support
-from attnproc.runtime.choosing import Backend, Choice, remembered
+from attnproc.runtime.choosing import Backend, Choice, Explanation, remembered
 from attnproc.runtime.warnings import warn_once
+from attnproc.settings import Settings
 from attnproc_kernels.attention.hopper import tuning as hopper_tuning
+from attnproc_kernels.attention.mma import tuning as mma_tuning
 from attnproc_kernels.attention.problem import FEW_KEYS, Kernels, Problem
+from attnproc_kernels.runtime import cards
 
 MAX_DIM = 512
 HOPPER_MAX_DIM = 128
+TURING, HOPPER = 75, 90
 CHUNKED_IS_FASTER = "is slower than chunked math in float32 above head dim 128"
+UNTUNED = (
+    'attnproc is not tuned for this device: backend="fastest" may be faster, and `attnproc doctor` shows by how much.'
+)
 
 
-def _kernel_refusals(call: Call, max_dim: int = MAX_DIM) -> Iterator[str]:
+def _kernel_refusals(call: Call, max_dim: int) -> Iterator[str]:
     yield from triton_support.refusals(call.device, call.problem.dtype)
     if (dim := max(call.problem.dim, call.problem.v_dim)) > max_dim:
         yield f"needs a head dim of at most {max_dim}, not {dim}"
@@ -33,13 +40,22 @@ def _kernel_refusals(call: Call, max_dim: int = MAX_DIM) -> Iterator[str]:
         yield "gives the mask no gradient: detach the mask, or run under torch.no_grad()"
 
 
-def _hopper_refusals(call: Call) -> Iterator[str]:
+def _portable_refusals(call: Call) -> Iterator[str]:
+    if cards.architecture(call.device) == TURING and not triton_support.interpreting():
+        yield "needs compute capability 8.0 (Ampere) or later to use the tensor cores, and this card has 7.5"
+    yield from _kernel_refusals(call, MAX_DIM)
+
+
+def _gluon_refusals(architectures: Collection[int], max_dim: int, call: Call) -> Iterator[str]:
     problem, device = call.problem, call.device
     if triton_support.interpreting():
         yield "does not run in Triton's interpreter"
-    elif device.type == "cuda" and (torch.version.hip or torch.cuda.get_device_capability(device) != (9, 0)):
-        yield f"needs compute capability 9.0 (H100, H200), which {torch.cuda.get_device_name(device)} is not"
-    yield from _kernel_refusals(call, HOPPER_MAX_DIM)
+    elif device.type == "cuda" and (architecture := cards.architecture(device)) not in architectures:
+        wanted = " or ".join(str(each / 10) for each in architectures)
+        yield f"needs compute capability {wanted}, and this card " + (
+            f"has {architecture / 10}" if architecture else "is AMD's"
+        )
+    yield from _kernel_refusals(call, max_dim)
     if problem.dtype == torch.float32:
         yield "needs float16 or bfloat16, not torch.float32"
     if problem.dim % 8 or problem.v_dim % 8:
@@ -48,6 +64,10 @@ def _hopper_refusals(call: Call) -> Iterator[str]:
         yield "has no causal mask"
     if problem.prescaled or problem.mask_by_query or problem.mask_by_head:
         yield "needs a positive scale, and no mask but a bool one of shape [batch, 1, 1, keys]"
+
+
+_hopper_refusals = functools.partial(_gluon_refusals, [HOPPER], HOPPER_MAX_DIM)
+_mma_refusals = functools.partial(_gluon_refusals, mma_tuning.TABLES, max(mma_tuning.WIDTHS))
 
 
 def _hopper_variant(call: Call) -> tuple[Problem, torch.device, bool]:
@@ -60,6 +80,13 @@ def _hopper_kernels(problem: Problem, device: torch.device, tall_tiles: bool) ->
     from attnproc_kernels.runtime.launch import Card
 
     return HopperKernels(problem, Card.of(device), tall_tiles)
+
+
+def _mma_kernels(problem: Problem, device: torch.device) -> Kernels:
+    from attnproc_kernels.attention.mma.kernels import MmaKernels
+    from attnproc_kernels.runtime.launch import Card
+
+    return MmaKernels(problem, Card.of(device))
 
 
 def _portable_variant(call: Call) -> tuple[Problem, torch.device, bool]:
@@ -79,9 +106,15 @@ BACKENDS = {
     backend.name: backend
     for backend in (
         Backend("hopper", _hopper_refusals, _hopper_kernels, _hopper_variant),
-        Backend("triton", _kernel_refusals, _portable_kernels, _portable_variant),
+        Backend("mma", _mma_refusals, _mma_kernels, lambda call: (call.problem, call.device)),
+        Backend("triton", _portable_refusals, _portable_kernels, _portable_variant),
     )
 }
+
+
+def is_tuned(device: torch.device) -> bool:
+    """Whether tiles were searched for it. The RTX 50 cards only borrow Ada's."""
+    return cards.architecture(device) in (TURING, 80, 86, 89, HOPPER)
 
 
 def passed_over(backend: Backend[Call], call: Call) -> Iterator[str]:
@@ -103,8 +136,11 @@ def choose(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Option
     name = options.settings.backend
     if name == "chunked" or not (q.numel() and v.numel()):
         return choosing.first_able([], call, probe.check)
-    if name == "auto":
-        return choosing.first_able(list(BACKENDS.values()), call, probe.check, passed_over)
+    if name in ("auto", "fastest"):
+        ours = choosing.first_able(list(BACKENDS.values()), call, probe.check, passed_over)
+        return ours if name == "auto" else fastest.choose(call, ours)
+    if name == "torch":
+        return fastest.choose(call, None)
     return choosing.insist_on(BACKENDS[name], call, probe.check)
 
 
@@ -170,12 +206,20 @@ def _bind(
         if not all(readable):
             run = functools.partial(_run_on_copies, run, readable)
     elif explanation.refusals and q.device.type not in ("cpu", "meta"):
-        cause = explanation.refusals["triton"][0]
-        cure = 'Pass backend="chunked" to accept that, or go back to stock attention with attnproc.unpatch.'
-        if cause != CHUNKED_IS_FASTER:
-            warn_once(cause, f"using chunked math, which is right but slower. The kernel {cause}. {cure}")
+        _warn_of_chunked_math(explanation, q.device, options.settings)
     choosing.remember(key, choice, run)
     return run
+
+
+def _warn_of_chunked_math(explanation: Explanation, device: torch.device, settings: Settings) -> None:
+    cause = explanation.refusals["mma" if cards.architecture(device) == TURING else "triton"][0]
+    won_its_race = any(reasons[0].startswith(fastest.LOST) for reasons in explanation.refusals.values())
+    if cause == CHUNKED_IS_FASTER or won_its_race:
+        return
+    cure = 'Pass backend="chunked" to accept that, or go back to stock attention with attnproc.unpatch.'
+    if settings.backend == "auto":
+        cure += ' backend="fastest" also tries torch\'s kernels, and `attnproc doctor` shows what that gains.'
+    warn_once(cause, f"using chunked math, which is right but slower. The kernel {cause}. {cure}")
 
 
 def _run_on_copies(run: Callable[..., Any], readable: list[bool], *tensors: Any) -> Any:

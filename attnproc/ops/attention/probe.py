@@ -5,6 +5,7 @@ from torch import Tensor
 
 from attnproc.ops.attention import reference
 from attnproc.ops.attention.arguments import Call
+from attnproc.ops.attention.sample import Sample
 from attnproc.runtime.selfcheck import compare, generator
 from attnproc_kernels.attention.problem import FEW_KEYS, Kernels, Problem
 
@@ -28,6 +29,15 @@ def check(kernels: Kernels, call: Call) -> None:
             compare(name, gradient, wanted, problem.dtype)
 
 
+def check_at_size(kernels: Kernels, call: Call) -> None:
+    """`check`, and again at the call's own size, beside chunked math on the same device."""
+    check(kernels, call)
+    sample = Sample.like(call)
+    expected = sample.bind(None)()
+    for name, result in sample.bind(kernels)().items():
+        compare(name, result, expected[name].cpu().float(), call.problem.dtype)
+
+
 def _awkward_input(problem: Problem, scale: float, small: bool) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor | None]:
     """Ragged tiles, grouped heads, a hole in the mask and one huge score, as float32 values that `dtype` holds."""
     # The interpreter takes milliseconds a tile. On a GPU, 645 keys go once around the longest ring of buffers.
@@ -41,7 +51,7 @@ def _awkward_input(problem: Problem, scale: float, small: bool) -> tuple[Tensor,
     q, d_out = draw(batch, queries, 2, problem.dim), draw(batch, queries, 2, problem.v_dim)
     k, v = draw(batch, keys, 1, problem.dim), draw(batch, keys, 1, problem.v_dim)
     if problem.dim > 1:
-        # Key 3 scores 256 above the rest for one query, which takes the Hopper kernels down their careful paths.
+        # Key 3 scores 256 above the rest for one query, which takes the Gluon kernels down their careful paths.
         # That query's dS is all cancellation, so a small dO keeps its rounding from passing for a fault.
         q[0, ..., 0], k[0, ..., 0] = 0, 0
         q[0, 7, 0, 0], k[0, 3, 0, 0] = 16 / scale, 16

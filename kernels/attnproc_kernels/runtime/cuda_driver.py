@@ -61,7 +61,7 @@ def _context(device: int) -> c_void_p:
 
 
 @functools.cache
-def _load(compiled: Any, device: int) -> c_void_p:
+def load(compiled: Any, device: int) -> c_void_p:
     cuda, module, function = _library(), c_void_p(), c_void_p()
     code = compiled.asm["ptx"].encode() if cards.stand_in(torch.device("cuda", device)) else compiled.kernel
     _check(cuda.cuCtxPushCurrent_v2(_context(device)))
@@ -159,7 +159,7 @@ class Launch:
         self._pointers = (c_void_p * len(self._parameters))(*map(ctypes.addressof, self._parameters))
         self._targets = [(index, tensor.point_at) for index, tensor in enumerate(tensors) if tensor]
         threads = 32 * compiled.metadata.num_warps
-        self._shape = (_load(compiled, device), programs, 1, 1, threads, 1, 1, compiled.metadata.shared)
+        self._shape = (load(compiled, device), programs, 1, 1, threads, 1, 1, compiled.metadata.shared)
         self._device, self._context, self._cuda = device, _context(device), _library()
         self._lock = threading.Lock()
 

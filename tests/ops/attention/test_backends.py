@@ -16,12 +16,13 @@ from attnproc.settings import BACKEND_NAMES
 from attnproc_kernels.attention.portable import tuning
 from attnproc_kernels.attention.portable.kernels import PortableKernels
 from attnproc_kernels.attention.problem import Problem
-from attnproc_kernels.runtime import DoesNotFit, interpreter, launch
+from attnproc_kernels.runtime import DoesNotFit, cards, interpreter, launch
 from attnproc_kernels.runtime.launch import Card, Variant
 from tests.reference import DEVICE, ON_GPU, Target, check, run
 
 pytestmark = pytest.mark.usefixtures("fresh_dispatch")
 AUTO = Target("auto", torch.float16)
+FAMILIES = [pytest.param("hopper", marks=pytest.mark.hopper), pytest.param("mma", marks=pytest.mark.mma), "triton"]
 
 
 def explain(case, **options):
@@ -51,19 +52,19 @@ def test_a_named_backend_raises_with_every_reason():
         attnproc.attention(case.q, case.k, case.v, dropout_p=0.1, backend="triton")
 
 
-@pytest.mark.parametrize("capability", [(6, 1), (7, 0), (7, 5)])
+@pytest.mark.parametrize("capability", [(6, 1), (7, 0)])
 def test_an_old_card_is_refused_before_anything_compiles(monkeypatch, capability):
     monkeypatch.setattr(interpreter, "INTERPRETING", False)
     monkeypatch.setattr(torch.version, "hip", None)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
-    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "an old card")
+    monkeypatch.setattr(cards, "stand_in", lambda device: None)
     monkeypatch.setattr(Variant, "compile", None)
     shape = torch.Size([1, 200, 2, 64])
     call = arguments.Call(Problem(torch.float16, 64, 64), torch.device("cuda", 0), shape, shape)
     for backend in backends.BACKENDS.values():
         assert any("this card has {}.{}".format(*capability) in reason for reason in backend.refusals(call))
     if ON_GPU:
-        with pytest.warns(dispatch.FallbackWarning, match="Ampere"):
+        with pytest.warns(dispatch.FallbackWarning, match="Turing"):
             check(AUTO.case())
         assert dispatch.backends_used() == {"chunked"} and not dispatch.failures()
 
@@ -129,7 +130,7 @@ def test_the_tiles_of_a_99_kb_card_are_right(monkeypatch, dtype, dim, keys):
     check(case)
 
 
-@pytest.mark.parametrize("backend", [pytest.param("hopper", marks=pytest.mark.hopper), "triton"])
+@pytest.mark.parametrize("backend", FAMILIES)
 def test_fifty_lengths_share_one_variant(backend):
     lengths = range(900, 1100, 4) if ON_GPU else (129, 144, 161)
     for length in lengths:
@@ -169,7 +170,7 @@ def test_sizes_beyond_the_limits_are_refused_at_once(backend, shape):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("backend", [pytest.param("hopper", marks=pytest.mark.hopper), "triton"])
+@pytest.mark.parametrize("backend", FAMILIES)
 def test_the_largest_length_is_served(backend):
     q = torch.randn(1, arguments.MAX_TOKENS, 1, 64, device=DEVICE, dtype=torch.float16)
     few = Target(backend, torch.float16).case()

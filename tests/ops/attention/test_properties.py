@@ -19,6 +19,7 @@ LENGTHS = st.one_of(st.integers(1, 400 if ON_GPU else 70), st.sampled_from([63, 
 # (head dim, mask, causal). Each is a kernel to compile or to self-check, so only chunked math gets them all.
 VARIANTS = {
     "hopper": [(64, None, False), (40, None, False), (64, "keys", False)],
+    "mma": [(64, None, False), (40, None, False), (64, "keys", False)],
     "triton": [(64, None, False), (40, None, False), (64, "keys", False), (64, "bias", True)],
     "chunked": [(d, m, c) for d in (3, 16, 40) for m in (None, "keys", "bias") for c in (False, True)],
 }

@@ -16,7 +16,6 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warpgroup_mma, warpgroup_mma_wait
 
 from attnproc_kernels.attention.hopper.compat import async_load
-from attnproc_kernels.attention.key_mask import hide_keys, is_kept, is_whole
 from attnproc_kernels.attention.hopper.pipeline import (
     claim,
     keep_order,
@@ -41,6 +40,7 @@ from attnproc_kernels.attention.hopper.tile import (
     start_product,
     zeros,
 )
+from attnproc_kernels.attention.key_mask import hide_keys, is_kept, is_whole
 from attnproc_kernels.attention.softmax import score_gradients
 
 

@@ -18,7 +18,6 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warpgroup_mma, warpgroup_mma_wait
 
-from attnproc_kernels.attention.key_mask import hide_keys, is_whole
 from attnproc_kernels.attention.hopper.pipeline import (
     fill,
     matrix,
@@ -35,6 +34,7 @@ from attnproc_kernels.attention.hopper.pipeline import (
 )
 from attnproc_kernels.attention.hopper.row_sums import SHARES, add_rounded, new_eighths, shares_of, start_adding
 from attnproc_kernels.attention.hopper.tile import ROWS, as_operand, by_row, locate, row_indices, start_product, zeros
+from attnproc_kernels.attention.key_mask import hide_keys, is_whole
 from attnproc_kernels.attention.softmax import finite_or_zero, normalisers, relative_weights
 
 FIXED, RUNNING, CAREFUL = gl.constexpr(0), gl.constexpr(1), gl.constexpr(2)

@@ -1,7 +1,7 @@
 """dQ = scale dS K, dK = scale dS^T Q and dV = P^T dO.
 
 Every result has one writer, so there are no atomics and the bits never vary. The price is that both launches rebuild P
-and dP. The dQ launch goes first, and leaves delta = rowsum(dO * O) for the other.
+and dP. The dQ launch goes first, and leaves -delta = -rowsum(dO * O) for the other.
 """
 
 from typing import Any, NamedTuple
@@ -17,13 +17,9 @@ from attnproc_kernels.attention.softmax import final_weights
 
 
 class Queries(NamedTuple):
-    """What the backward pass needs of them, held or streamed."""
-
     q: Any
     d_out: Any
-    reference: Any
-    log_total: Any
-    delta: Any
+    terms: Any  # (reference, log_total, -delta)
 
 
 class Keys(NamedTuple):
@@ -32,22 +28,23 @@ class Keys(NamedTuple):
 
 
 @gluon.jit
-def _score_gradients(weights, held, streamed, delta, C: gl.constexpr):
+def _score_gradients(weights, held, streamed, less_delta, C: gl.constexpr):
     """dS = P * (dP - delta). The tensor cores subtract for nothing, by starting their sums there."""
-    start, _ = gl.broadcast(-delta, weights)
+    start, _ = gl.broadcast(less_delta, weights)
     return as_operand(weights * pieces.dot_all(held, streamed, start, C), streamed[0].dtype, C)
 
 
 @gluon.jit
 def _add_to_dq(dq, queries, keys, words, layout, batch, turn, HIDE: gl.constexpr, C: gl.constexpr):
+    reference, log_total, less_delta = queries.terms
     ahead = stream.begin_turn(keys.k + keys.v, turn, C)
     for first in gl.static_range(0, C.columns, C.step):
         k, v = stream.view(keys.k, turn, first, C), stream.view(keys.v, turn, first, C)
         scores = pieces.dot_all(queries.q, k, zeros(C.step, C), C)
         if HIDE:
             scores = hide_keys(scores, words, layout, batch, turn * C.columns + first, C)
-        weights = final_weights(scores, queries.reference, queries.log_total, layout.exponent)
-        dq = pieces.add_weighted(dq, _score_gradients(weights, queries.d_out, v, queries.delta, C), k, C)
+        weights = final_weights(scores, reference, log_total, layout.exponent)
+        dq = pieces.add_weighted(dq, _score_gradients(weights, queries.d_out, v, less_delta, C), k, C)
     stream.end_turn(keys.k + keys.v, turn, ahead, C)
     return dq
 
@@ -64,14 +61,12 @@ def mma_dq(q, k, v, words, d_out, stats, deltas, out, dq, layout, C: gl.constexp
     q = pieces.load(pieces.tokens_of(q, layout.q, batch, head, layout.queries), first, C.dim, C)
     d_out = pieces.load(pieces.tokens_of(d_out, layout.d_out, batch, head, layout.queries), first, C.v_dim, C)
     out = pieces.contiguous_tokens(out, batch, head, layout.heads, layout.queries, C.v_dim)
-    delta = pieces.dot_each(d_out, pieces.load(out, first, C.v_dim, C), C)
-    gl.store(deltas + offsets, delta, inside)
+    less_delta = -pieces.dot_each(d_out, pieces.load(out, first, C.v_dim, C), C)
+    gl.store(deltas + offsets, less_delta, inside)
     queries = Queries(
         pieces.hold(q, C.resident, C),
         pieces.hold(d_out, C.resident - pieces.count(C.dim), C),
-        reference[:, None],
-        log_total[:, None],
-        delta[:, None],
+        (reference[:, None], log_total[:, None], less_delta[:, None]),
     )
     keys = Keys(
         stream.of_tokens(pieces.tokens_of(k, layout.k, batch, kv_head, layout.keys), C.dim, C),
@@ -94,8 +89,9 @@ def mma_dq(q, k, v, words, d_out, stats, deltas, out, dq, layout, C: gl.constexp
 
 
 @gluon.jit
-def _by_column(numbers, turn, FIRST: gl.constexpr, C: gl.constexpr):
-    return stream.view(numbers, turn, FIRST, C)[0].load(gl.SliceLayout(0, accumulator(C)))[None, :]
+def _term(terms, WHICH: gl.constexpr, C: gl.constexpr):
+    """[1, queries]"""
+    return terms.slice(WHICH, 1, 1).permute((1, 0)).load(accumulator(C))
 
 
 @gluon.jit
@@ -103,9 +99,10 @@ def _add_to_dk_and_dv(dk, dv, keys, queries, layout, turn, C: gl.constexpr):
     """Tiles are transposed here, [keys, queries]. A query past the end adds nothing, since its dO and delta are 0."""
     for first in gl.static_range(0, C.columns, C.step):
         q, d_out = stream.view(queries.q, turn, first, C), stream.view(queries.d_out, turn, first, C)
-        reference, log_total = _by_column(queries.reference, turn, first, C), _by_column(queries.log_total, turn, first, C)
-        weights = final_weights(pieces.dot_all(keys.k, q, zeros(C.step, C), C), reference, log_total, layout.exponent)
-        d_scores = _score_gradients(weights, keys.v, d_out, _by_column(queries.delta, turn, first, C), C)
+        terms = stream.view(queries.terms, turn, first, C)[0]
+        scores = pieces.dot_all(keys.k, q, zeros(C.step, C), C)
+        weights = final_weights(scores, _term(terms, 0, C), _term(terms, 1, C), layout.exponent)
+        d_scores = _score_gradients(weights, keys.v, d_out, _term(terms, 2, C), C)
         dv = pieces.add_weighted(dv, as_operand(weights, d_scores.dtype, C), d_out, C)
         dk = pieces.add_weighted(dk, d_scores, q, C)
     return dk, dv
@@ -122,10 +119,10 @@ def _stream_queries(q, d_out, stats, deltas, layout, member, C: gl.constexpr):
     offset = row_offsets(layout, batch, head, first)
     queries = Queries(
         stream.of_tokens(pieces.tokens_of(q + first * layout.q.token, layout.q, batch, head, count), C.dim, C),
-        stream.of_tokens(pieces.tokens_of(d_out + first * layout.d_out.token, layout.d_out, batch, head, count), C.v_dim, C),
-        stream.of_numbers(stats + offset, count, C),
-        stream.of_numbers(stats + second_plane(layout) + offset, count, C),
-        stream.of_numbers(deltas + offset, count, C),
+        stream.of_tokens(
+            pieces.tokens_of(d_out + first * layout.d_out.token, layout.d_out, batch, head, count), C.v_dim, C
+        ),
+        stream.of_numbers((stats + offset, stats + second_plane(layout) + offset, deltas + offset), count, C),
     )
     return queries, count
 
@@ -142,7 +139,7 @@ def mma_dkv(q, k, v, words, d_out, stats, deltas, dk, dv, layout, C: gl.constexp
     dk_sums, dv_sums = pieces.zeros(C.dim, C), pieces.zeros(C.v_dim, C)
     for member in range(layout.heads // layout.kv_heads):
         queries, count = _stream_queries(q, d_out, stats, deltas, layout, member, C)
-        streams = queries.q + queries.d_out + queries.reference + queries.log_total + queries.delta
+        streams = queries.q + queries.d_out + queries.terms
         stream.start(streams, C)
         for turn in range(gl.cdiv(count, C.columns)):
             ahead = stream.begin_turn(streams, turn, C)

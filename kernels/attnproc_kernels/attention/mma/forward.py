@@ -65,7 +65,9 @@ def _weigh_quickly(sums, s, turn, C: gl.constexpr):
     offset = gl.where(gl.abs(offset) < 2.0**10, offset, float("inf"))[:, None]
     weights, shares = (), sums.shares
     for first in gl.static_range(0, C.columns, C.step):
-        weights += (as_operand(gl.exp2(gl.fma(_scores(s, turn, first, C), s.layout.exponent, offset)), s.q[0].dtype, C),)
+        weights += (
+            as_operand(gl.exp2(gl.fma(_scores(s, turn, first, C), s.layout.exponent, offset)), s.q[0].dtype, C),
+        )
         shares += shares_of(weights[-1])
     return Sums(sums.weighted, shares, sums.reference), weights
 

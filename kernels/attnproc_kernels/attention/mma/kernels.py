@@ -20,8 +20,16 @@ for _kernel in (mma_forward, mma_dq, mma_dkv):
 
 
 def variant(launch: tuning.Launch, problem: Problem, architecture: int, tiles: tuning.Tiles) -> Variant:
-    masked = problem.mask_dtype is not None
-    config = Config(*tiles[:6], problem.dim, problem.v_dim, masked, architecture == 75, problem.few_keys)
+    masked, turing = problem.mask_dtype is not None, architecture == 75
+    config = Config(
+        **tiles._asdict(),
+        stages=1 if turing else 2,  # A third gains nothing.
+        dim=problem.dim,
+        v_dim=problem.v_dim,
+        masked=masked,
+        turing=turing,
+        few_keys=problem.few_keys,
+    )
     tokens, rows = Pointer(problem.dtype, 8), Pointer(torch.float32)
     inputs = (tokens, tokens, tokens, key_mask.WORDS if masked else None)
     dkv = parts.SHARES if problem.few_keys else tokens
@@ -30,7 +38,7 @@ def variant(launch: tuning.Launch, problem: Problem, architecture: int, tiles: t
         "dq": (mma_dq, (*inputs, tokens, rows, rows, tokens, tokens)),
         "dkv": (mma_dkv, (*inputs, tokens, rows, rows, dkv, dkv)),
     }[launch]
-    return Variant(kernel, tensors, Layout, config, vector=8, warps=tiles.warps, registers=tiles.registers)
+    return Variant(kernel, tensors, Layout, config, vector=8, warps=tiles.warps)
 
 
 class MmaKernels:

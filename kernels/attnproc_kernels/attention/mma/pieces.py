@@ -65,7 +65,7 @@ def channels(tokens, DIM: gl.constexpr, PIECE: gl.constexpr, C: gl.constexpr):
 
 @gluon.jit
 def addresses(piece, first, COUNT: gl.constexpr):
-    """(pointers, whether they exist) of COUNT tokens. Made anew for each tile, since a loop has no registers to spare."""
+    """(pointers, whether they exist) of COUNT tokens. Made for each tile anew, which saves a loop registers."""
     start, stride, count = piece
     rows = first + gl.arange(0, COUNT, gl.SliceLayout(1, start.type.layout))[:, None]
     return start + rows.to(gl.uint32).to(gl.int64) * stride, rows < count
@@ -97,7 +97,9 @@ def hold(pieces, RESIDENT: gl.constexpr, C: gl.constexpr):
         if i < RESIDENT:
             held += (gl.convert_layout(pieces[i], tile.operand(C, 0)),)
         else:
-            held += (gl.allocate_shared_memory(pieces[i].dtype, pieces[i].shape, swizzled(pieces[i].shape[1]), pieces[i]),)
+            held += (
+                gl.allocate_shared_memory(pieces[i].dtype, pieces[i].shape, swizzled(pieces[i].shape[1]), pieces[i]),
+            )
     return held
 
 

@@ -7,8 +7,8 @@
         end_turn(streams, turn, ahead, C)
     finish(streams, C)
 
-From Ampere on, cp.async fills a ring of `stages` buffers. Turing has no such copy: the next tile waits in registers, and
-lands in the only buffer once every warp has read the last. The compiler places the barriers. Past the end lie zeros.
+From Ampere on, cp.async fills a ring of `stages` buffers. Turing has no such copy: the next tile waits in registers,
+and lands in the only buffer once every warp has read the last. Past the end lie zeros.
 """
 
 from triton.experimental import gluon
@@ -29,26 +29,24 @@ def of_tokens(source, DIM: gl.constexpr, C: gl.constexpr):
     """A stream is a tuple of lanes, one a piece: (buffers, channels)."""
     lanes = ()
     for i in gl.static_range(pieces.count(DIM)):
-        buffers = gl.allocate_shared_memory(source.start.dtype.element_ty, [C.stages, C.columns, pieces.widths(DIM)[i]], pieces.swizzled(pieces.widths(DIM)[i]))
+        buffers = gl.allocate_shared_memory(
+            source.start.dtype.element_ty,
+            [C.stages, C.columns, pieces.widths(DIM)[i]],
+            pieces.swizzled(pieces.widths(DIM)[i]),
+        )
         lanes += ((buffers, pieces.channels(source, DIM, i, C)),)
     return lanes
 
 
 @gluon.jit
-def of_numbers(start, count, C: gl.constexpr):
-    """One float a token."""
-    buffers = gl.allocate_shared_memory(gl.float32, [C.stages, C.columns], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-    return ((buffers, (start, count)),)
-
-
-@gluon.jit
-def _addresses(lane, first, C: gl.constexpr):
-    buffers, source = lane
-    if buffers.rank == 3:
-        return pieces.addresses(source, first, C.columns)
-    else:
-        tokens = first + gl.arange(0, C.columns, gl.BlockedLayout([1], [32], [C.warps], [0]))
-        return source[0] + tokens, tokens < source[1]
+def of_numbers(starts, count, C: gl.constexpr):
+    """Up to four arrays of one float a token, as the channels of one piece."""
+    channel = gl.arange(0, 4, gl.SliceLayout(0, gl.BlockedLayout([1, 1], [32, 1], [1, C.warps], [0, 1])))[None, :]
+    start = starts[0]
+    for i in gl.static_range(1, len(starts)):
+        start = gl.where(channel == i, starts[i], start)
+    buffers = gl.allocate_shared_memory(gl.float32, [C.stages, C.columns, 4], gl.SwizzledSharedLayout(1, 1, 1, [0, 1]))
+    return ((buffers, (start, gl.to_tensor(1), gl.where(channel < len(starts), count, 0))),)
 
 
 @gluon.jit
@@ -56,7 +54,7 @@ def _fetch(streams, turn, C: gl.constexpr):
     """The tile, if it comes through registers."""
     tiles, first = (), opaque(gl.to_tensor(turn * C.columns))
     for i in gl.static_range(len(streams)):
-        pointers, inside = _addresses(streams[i], first, C)
+        pointers, inside = pieces.addresses(streams[i][1], first, C.columns)
         if C.turing:
             tiles += (gl.load(pointers, inside, 0.0),)
         else:

@@ -13,14 +13,14 @@ from attnproc_kernels.runtime.launch import Strides
 
 @dataclass(frozen=True)
 class Config:
-    """`tuning.Tiles` explains the first six."""
+    """`tuning.Tiles` explains the first five."""
 
     rows: int
     columns: int
     step: int
     warps: int
-    stages: int
     resident: int
+    stages: int
     dim: int
     v_dim: int
     masked: bool
@@ -81,7 +81,7 @@ def by_row(values, tile):
 
 @gluon.jit
 def opaque(number):
-    """The same number. The compiler cannot tell, so it keeps nothing that it derived from the other one alive for it."""
+    """The same number. The compiler cannot tell, so it keeps no register filled with what it derived from it before."""
     return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [number], gl.int32, False, 1)
 
 

@@ -1,13 +1,56 @@
+"""The mma kernels' tiles, as `python -m benchmarks.search_tiles` prints them. Nothing here needs Gluon."""
+
 from typing import Literal, NamedTuple
+
+import torch
+
+from attnproc_kernels.attention.problem import Problem
 
 Launch = Literal["forward", "dq", "dkv"]
 
 
 class Tiles(NamedTuple):
-    rows: int
-    columns: int
-    step: int
+    rows: int  # the tokens that a block holds: queries, or keys for dK and dV
+    columns: int  # the other side's tokens in one turn, between two barriers
+    step: int  # of those, the ones in one product. Fewer need fewer registers.
     warps: int
-    stages: int
-    resident: int
-    registers: int | None = None
+    resident: int  # how many of the held pieces stay in registers
+
+
+Table = dict[str, dict[int, Tiles]]
+"""By `purpose`, then by the widest head that an entry serves."""
+
+WIDTHS = (48, 64, 80, 128, 160)
+
+# TABLES
+AMPERE = {
+    p: {w: Tiles(64, 32, 16, 4, 3) for w in WIDTHS}
+    for p in (
+        "forward, float16",
+        "forward, bfloat16",
+        "dq",
+        "dkv",
+        "forward, few keys",
+        "dq, few keys",
+        "dkv, few keys",
+    )
+}
+TURING = AMPERE
+# END
+
+TABLES = {75: TURING, 80: AMPERE, 86: AMPERE, 89: AMPERE, 120: AMPERE}
+
+
+def purpose(launch: Launch, problem: Problem) -> str:
+    """Problems with one purpose run the same loop."""
+    if problem.few_keys:
+        return f"{launch}, few keys"
+    if launch == "forward":
+        return "forward, float16" if problem.dtype == torch.float16 else "forward, bfloat16"
+    return launch
+
+
+def tiles(problem: Problem, architecture: int) -> dict[Launch, Tiles]:
+    width = min(width for width in WIDTHS if width >= max(problem.dim, problem.v_dim))
+    launches: tuple[Launch, ...] = ("forward", "dq", "dkv") if problem.training else ("forward",)
+    return {launch: TABLES[architecture][purpose(launch, problem)][width] for launch in launches}

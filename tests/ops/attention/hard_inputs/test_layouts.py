@@ -6,6 +6,7 @@ import torch
 from attnproc_kernels.attention.portable.tuning import has_few_key_tiles
 from tests.reference import (
     DEVICE,
+    KERNELS,
     ON_GPU,
     Target,
     assert_same_bits,
@@ -86,7 +87,7 @@ def test_more_samples_or_heads_than_a_grid_axis_holds(target, shape):
     check(target.case(batch, tokens, tokens, heads, dim))
 
 
-@on(Target("hopper", torch.bfloat16), Target("triton", torch.float16), Target("chunked", torch.float16))
+@on(*KERNELS, Target("chunked", torch.float16))
 @pytest.mark.parametrize("axis", [0, 1, 2], ids=["batch", "token", "head"])
 def test_offsets_beyond_32_bits(target, axis):
     case = target.case(3, 3, 3, heads=3)
@@ -110,7 +111,7 @@ def test_mask_offsets_beyond_32_bits(target, shape):
 
 
 @pytest.mark.gpu
-@on(Target("hopper", torch.bfloat16), Target("triton", torch.float16))
+@on(*KERNELS)
 def test_results_of_more_than_two_billion_elements(target):
     if torch.cuda.mem_get_info()[0] < 32 * 2**30:
         pytest.skip("needs 32 GiB of free GPU memory")

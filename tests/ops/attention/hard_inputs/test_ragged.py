@@ -9,12 +9,12 @@ Without torch's caching allocator each tensor ends where its allocation does, so
 import pytest
 import torch
 
-from tests.reference import DEVICE, ON_GPU, Target, check, on, once_a_backend, run
+from tests.reference import DEVICE, KERNELS, ON_GPU, Target, check, on, once_a_backend, run
 
 LENGTHS = [(1, 1), (1, 129), (63, 77), (193, 127), (385, 257)] if ON_GPU else [(1, 1), (1, 129), (65, 77)]
 
 
-@on(Target("hopper", torch.bfloat16), Target("triton", torch.float16))
+@on(*KERNELS, Target("mma", torch.bfloat16))
 @pytest.mark.parametrize("dim", [40, 72, 128])
 @pytest.mark.parametrize("kind", ["plain", "key mask", "causal bias"])
 def test_ragged_lengths_in_their_own_allocations(target, dim, kind):

@@ -1,0 +1,57 @@
+"""Time some ways to do one thing, once a process."""
+
+import threading
+from collections.abc import Callable, Hashable
+from time import perf_counter
+
+import torch
+
+Run = Callable[[], object]
+
+_ROUNDS = 3
+# Long enough that the wait for the device at its end is no great part of it.
+_SECONDS_A_ROUND = 0.003
+
+_lock = threading.Lock()  # Two races at once would slow each other down.
+_results: dict[Hashable, dict[str, float]] = {}
+
+
+def times(key: Hashable, device: torch.device, line_up: Callable[[], dict[str, Run]]) -> dict[str, float] | None:
+    """The seconds that each entrant takes. None if they are not known, and a graph is being captured or traced."""
+    if key not in _results:
+        capturing = device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+        if capturing or torch.jit.is_tracing() or torch.compiler.is_compiling():
+            return None
+        with _lock, torch.no_grad(), torch.autocast(device.type, enabled=False):
+            if key not in _results:
+                _results[key] = _race(line_up(), device)
+    return _results[key]
+
+
+def _race(entrants: dict[str, Run], device: torch.device) -> dict[str, float]:
+    """In turns, and by each one's best round, since other work on the machine only ever adds time."""
+    for run in entrants.values():
+        run()
+    calls = {name: 1 + int(_SECONDS_A_ROUND / _seconds(run, 1, device)) for name, run in entrants.items()}
+    rounds = [{name: _seconds(run, calls[name], device) for name, run in entrants.items()} for _ in range(_ROUNDS)]
+    return {name: min(seconds[name] for seconds in rounds) for name in entrants}
+
+
+def _seconds(run: Run, calls: int, device: torch.device) -> float:
+    _wait(device)
+    start = perf_counter()
+    for _ in range(calls):
+        run()
+    _wait(device)
+    return (perf_counter() - start) / calls
+
+
+def _wait(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.current_stream(device).synchronize()
+    elif device.type != "cpu":
+        torch.accelerator.synchronize(device)
+
+
+def forget() -> None:
+    _results.clear()

@@ -1,0 +1,171 @@
+"""Search the mma kernels' tiles on this card, and print its table for `attention/mma/tuning.py`.
+
+    python -m benchmarks.search_tiles FILE
+
+FILE gets every candidate's time. It takes about half an hour of one core, most of it compiling, and uses all cores.
+"""
+
+import argparse
+import itertools
+import json
+import multiprocessing
+import re
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import triton
+from tqdm import tqdm
+from triton.testing import do_bench_cudagraph
+
+from attnproc.cli.common import hardware, versions
+from attnproc.cli.shapes import Shape, relative_error
+from attnproc.ops.attention import reference
+from attnproc_kernels.attention.mma import kernels, pieces, tuning
+from attnproc_kernels.attention.mma.tuning import Launch, Tiles
+from attnproc_kernels.attention.problem import Problem
+from attnproc_kernels.runtime import cards, cuda_driver
+from attnproc_kernels.runtime.launch import Card
+
+GPU = torch.device("cuda", 0)
+# The commonest head dim of each width.
+DIMS = (40, 64, 80, 128, 160)
+# Of a thread's 255, those that tiles may take. Addresses and operands on their way need the rest.
+TILE_REGISTERS = 226
+
+
+class Entry(NamedTuple):
+    """One place in the table."""
+
+    launch: Launch
+    problem: Problem
+
+    @property
+    def shape(self) -> Shape:
+        sizes = (2, 20, 1024, 77) if self.problem.few_keys else (2, 16, 4096, 4096)
+        return Shape(*sizes, self.problem.dim)
+
+
+class Trial(NamedTuple):
+    tiles: Tiles
+    shared_memory: int
+    spilled_bytes: int
+    microseconds: float
+
+
+def entries(architecture: int) -> Iterator[Entry]:
+    launches: tuple[Launch, ...] = ("forward", "dq", "dkv")
+    for few_keys, launch, dim in itertools.product((False, True), launches, DIMS):
+        yield Entry(launch, Problem(torch.float16, dim, dim, few_keys=few_keys, training=True))
+        if launch == "forward" and not few_keys and architecture >= 80:
+            yield Entry(launch, Problem(torch.bfloat16, dim, dim, training=True))
+
+
+def candidates(entry: Entry, card: Card) -> Iterator[Tiles]:
+    """Each shape of tile that may fit, with as much as may fit in registers, and with one piece less."""
+    blocks = [(64, 4), (128, 4), *[(128, 8)] * (entry.launch != "forward" and not entry.problem.few_keys)]
+    turns = [(16, 16), (32, 16), (32, 32), (64, 16), *[(64, 32), (64, 64)] * (entry.launch == "forward")]
+    for (rows, warps), (columns, step) in itertools.product(blocks, turns[:3] if entry.problem.few_keys else turns):
+        every = (Tiles(rows, columns, step, warps, resident) for resident in range(len(_held_widths(entry)) + 1))
+        fitting = [tiles for tiles in every if _may_fit(entry, tiles, card)]
+        yield from fitting[-1:] if entry.problem.few_keys or entry.launch == "forward" and rows == 64 else fitting[-2:]
+
+
+def _held_widths(entry: Entry) -> tuple[int, ...]:
+    return pieces.widths(entry.problem.dim) * (1 if entry.launch == "forward" else 2)
+
+
+def _may_fit(entry: Entry, tiles: Tiles, card: Card) -> bool:
+    held, channels = _held_widths(entry), sum(pieces.widths(entry.problem.dim))
+    sums = channels * (2 if entry.launch == "dkv" else 1)
+    scores = tiles.columns if entry.launch == "forward" else 2 * tiles.step
+    # In 32-bit words. One turn's two tensors are `turn` of them.
+    registers, turn = tiles.rows * (sums + scores + sum(held[: tiles.resident]) // 2), tiles.columns * channels
+    shared = tiles.rows * sum(held[tiles.resident :]) // 2 + turn
+    registers, shared = (registers + turn, shared) if card.target.arch == 75 else (registers, shared + turn)
+    return registers <= TILE_REGISTERS * 32 * tiles.warps and 4 * shared + 2048 <= card.shared_memory
+
+
+def spilled_bytes(compiled: Any) -> int:
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "kernel.cubin").write_bytes(compiled.asm["cubin"])
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", "kernel.cubin"]
+        usage = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stdout
+    (stack,) = re.findall(r"STACK:(\d+)", usage)
+    return int(stack)
+
+
+def build(job: tuple[Entry, Tiles, Card, bool]) -> tuple[int, int]:
+    """Fill Triton's cache and, for a stand-in, the driver's. Gives the shared memory and the spills."""
+    entry, tiles, card, standing_in = job
+    compiled = kernels.variant(entry.launch, entry.problem, card.target.arch, tiles).compile(card.target)
+    if standing_in:
+        cuda_driver.load(compiled, GPU.index)
+    return compiled.metadata.shared, spilled_bytes(compiled)
+
+
+def measure(entry: Entry, built: dict[Tiles, tuple[int, int]], card: Card) -> Iterator[Trial]:
+    q, k, v, d_out, _ = entry.shape.draw(GPU, entry.problem.dtype)
+    meaning = (False, entry.problem.dim**-0.5, 0.0, None)
+    out, stats = reference.forward(q, k, v, None, *meaning, True)
+    dq, dk, dv, _ = reference.backward(d_out, q, k, v, None, out, stats, *meaning, False)
+    less_delta = -(d_out.float() * out).sum(3).transpose(1, 2).contiguous()
+    expected = {"forward": [out], "dq": [dq], "dkv": [dk, dv]}[entry.launch]
+    for tiles, (shared_memory, spills) in built.items():
+        if shared_memory > card.shared_memory:
+            continue
+        results = [torch.full_like(x, torch.nan) for x in expected]
+        tensors = {
+            "forward": (*results, stats),
+            "dq": (d_out, stats, less_delta, out, *results),
+            "dkv": (d_out, stats, less_delta, *results),
+        }[entry.launch]
+        family = kernels.MmaKernels(entry.problem, card, {entry.launch: tiles})
+        run = partial(family.bind(entry.launch, d_out, q, k, v, None, meaning[1]), q, k, v, None, *tensors)
+        milliseconds = do_bench_cudagraph(run, rep=0.3 if entry.problem.few_keys else 2, return_mode="median")
+        if not all(relative_error(*pair) < 0.01 for pair in zip(results, expected, strict=True)):
+            raise ArithmeticError(f"{entry} is wrong with {tiles}. Please report this.")
+        yield Trial(tiles, shared_memory, spills, round(1000 * milliseconds, 2))
+
+
+def rank(trial: Trial, card: Card, standing_in: bool) -> tuple[bool, bool, float]:
+    """A newer card holds more blocks at once, so a stand-in could choose tiles that leave the older one idle."""
+    blocks = (card.shared_memory + 1024) // (trial.shared_memory + 1024)
+    return trial.spilled_bytes > 0, standing_in and blocks * trial.tiles.warps < 8, trial.microseconds
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("file", type=Path, metavar="FILE")
+    path = parser.parse_args().file
+    if not torch.cuda.is_available() or (cards.architecture(GPU) or 0) < 75:
+        parser.error("the mma kernels need an NVIDIA card of compute capability 7.5 or later")
+    path.touch()  # A path that cannot be written should fail now.
+
+    card, standing_in = Card.of(GPU), cards.stand_in(GPU) is not None
+    plan = {entry: list(candidates(entry, card)) for entry in entries(card.target.arch)}
+    jobs = [(entry, tiles, card, standing_in) for entry in plan for tiles in plan[entry]]
+    with multiprocessing.get_context("spawn").Pool() as pool:
+        built = iter(list(tqdm(pool.imap(build, jobs), "compiling", len(jobs), disable=None)))
+
+    found: dict[str, dict[int, list[Trial]]] = {}
+    for entry in tqdm(plan, "timing", disable=None):
+        trials = measure(entry, {tiles: next(built) for tiles in plan[entry]}, card)
+        by_width = found.setdefault(tuning.purpose(*entry), {})
+        by_width[sum(pieces.widths(entry.problem.dim))] = sorted(trials, key=lambda t: rank(t, card, standing_in))
+
+    saved = {"hardware": hardware(GPU), "versions": versions(), "fields": Trial._fields, "trials": found}
+    path.write_text(json.dumps(saved) + "\n", encoding="utf-8")
+    for purpose, by_width in found.items():
+        print(f'    "{purpose}": {{')
+        for width, (best, *_) in by_width.items():
+            print(f"        {width}: Tiles{tuple(best.tiles)},")
+        print("    },")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,186 @@
+"""The mma kernels, and the stand-in that runs them on a newer card."""
+
+import itertools
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import attnproc
+from attnproc import dispatch
+from attnproc.cli import common, main
+from attnproc.ops.attention import backends, serving, torch_kernels
+from attnproc.ops.attention.arguments import Call
+from attnproc.settings import Settings
+from attnproc_kernels.attention.mma import tuning
+from attnproc_kernels.attention.problem import Problem
+from attnproc_kernels.runtime import cards, interpreter
+from attnproc_kernels.runtime.launch import Card, Variant
+from tests.ops.attention.hard_inputs.test_values import lift
+from tests.reference import DEVICE, HALF, Target, check, on
+
+GPU = torch.device("cuda", 0)
+SHARED_KILOBYTES = {70: 96, 75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
+in_both_dtypes = on(*(Target("mma", dtype) for dtype in HALF))
+
+
+@pytest.fixture
+def pretend(monkeypatch):
+    """Describe a card to torch. Nothing may launch on it."""
+
+    def pretend(architecture, as_card=""):
+        major, minor = divmod(architecture, 10)
+        sizes = {"shared_memory_per_block_optin": 1024 * SHARED_KILOBYTES[architecture], "total_memory": 2**30}
+        card = SimpleNamespace(name="A card", major=major, minor=minor, multi_processor_count=7, **sizes)
+        monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: card)
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (major, minor))
+        monkeypatch.setattr(torch.version, "hip", None)
+        monkeypatch.setattr(interpreter, "INTERPRETING", False)
+        monkeypatch.setattr(cards, "stand_in", cards.stand_in.__wrapped__)
+        monkeypatch.setenv("ATTNPROC_AS_CARD", as_card)
+
+    return pretend
+
+
+def first_willing(problem):
+    shape = torch.Size([1, 200, 2, problem.dim])
+    call = Call(problem, GPU, shape, shape)
+    return next((name for name, backend in backends.BACKENDS.items() if not [*backend.refusals(call)]), "chunked")
+
+
+@pytest.mark.parametrize("standing_in", [False, True])
+@pytest.mark.parametrize(
+    ("problem", "on_turing", "on_ampere"),
+    [
+        (Problem(torch.float16, 40, 40, training=True), "mma", "mma"),
+        (Problem(torch.float16, 160, 160, torch.bool, few_keys=True), "mma", "mma"),
+        (Problem(torch.bfloat16, 128, 128), "chunked", "mma"),
+        (Problem(torch.float32, 64, 64), "chunked", "triton"),
+        (Problem(torch.float16, 512, 512), "chunked", "triton"),
+        (Problem(torch.float16, 64, 64, causal=True), "chunked", "triton"),
+        (Problem(torch.float16, 64, 64, torch.float16, prescaled=True), "chunked", "triton"),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("architecture", [75, 80, 86, 89])
+def test_each_card_gets_its_kernels(pretend, architecture, problem, on_turing, on_ampere, standing_in):
+    pretend(90, f"sm{architecture}") if standing_in else pretend(architecture)
+    assert first_willing(problem) == (on_turing if architecture == 75 else on_ampere)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "backend", "tuned"),
+    [(70, "chunked", False), (75, "mma", True), (90, "hopper", True), (100, "triton", False), (120, "mma", False)],
+)
+def test_the_report_names_the_backend_and_where_it_is_untuned_the_way_out(pretend, architecture, backend, tuned):
+    pretend(architecture)
+    line = serving.describe(GPU, Settings())
+    assert line.startswith(f"backend on cuda: {backend}")
+    assert ('backend="fastest"' in line and "attnproc doctor" in line) != tuned
+
+
+@pytest.mark.parametrize("typed", ["sm75", " SM_75\r"])
+def test_a_stand_in_compiles_for_the_older_card_and_says_so(pretend, typed):
+    pretend(90, typed)
+    card = Card.of.__wrapped__(GPU)
+    assert (card.target.arch, card.shared_memory, card.multiprocessors) == (75, 65536, 7)
+    assert common.hardware(GPU) == "A card (sm90, 1 GiB) as a stand-in for sm75"
+    assert serving.describe(GPU, Settings()) == "backend on cuda, standing in for sm75: mma"
+    assert common.half_dtype(GPU, torch.bfloat16) == torch.float16
+
+
+@pytest.mark.parametrize(
+    ("as_card", "kernels"),
+    [("", ["flash", "efficient", "cudnn"]), ("sm86", ["flash", "efficient"]), ("sm75", ["efficient"])],
+)
+def test_stock_has_only_the_older_cards_kernels(pretend, as_card, kernels):
+    pretend(90, as_card)
+    assert torch_kernels.stock_kernels(GPU) == kernels
+    switches = torch.backends.cuda
+    with common.as_stock_would(GPU):
+        enabled = switches.flash_sdp_enabled(), switches.mem_efficient_sdp_enabled(), switches.cudnn_sdp_enabled()
+    assert list(itertools.compress(["flash", "efficient", "cudnn"], enabled)) == kernels
+
+
+def test_a_card_is_no_stand_in_for_itself(pretend):
+    pretend(86, "sm86")
+    assert cards.stand_in(GPU) is None
+
+
+@pytest.mark.parametrize(
+    ("architecture", "as_card", "message"),
+    [
+        (90, "3090", "one of sm75, sm80, sm86, sm89, not '3090'"),
+        (90, "sm90", "one of sm75"),
+        (80, "sm86", "needs that card or a newer one.*is sm80"),
+        (89, "sm80", "163 KB of shared memory or more, and A card is sm89 with 99 KB"),
+    ],
+)
+def test_a_card_that_cannot_stand_in_raises(pretend, architecture, as_card, message):
+    pretend(architecture, as_card)
+    with pytest.raises(ValueError, match=message):
+        first_willing(Problem(torch.float16, 64, 64))
+
+
+def test_an_amd_card_cannot_stand_in(pretend, monkeypatch):
+    pretend(90, "sm86")
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    with pytest.raises(ValueError, match="needs an NVIDIA GPU"):
+        first_willing(Problem(torch.float16, 64, 64))
+
+
+@pytest.mark.parametrize("command", ["doctor", "bench"])
+def test_a_command_stops_at_a_wrong_card_in_one_line(pretend, capsys, command):
+    pretend(90, "t4")
+    with pytest.raises(SystemExit, match="2"):
+        main([command])
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "ATTNPROC_AS_CARD must be one of" in line
+
+
+@in_both_dtypes
+@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize("keys", [77, 333])
+@pytest.mark.parametrize("dim", [40, *tuning.WIDTHS[1:]])
+def test_every_entry_of_the_table_is_right(target, dim, keys, masked):
+    case = target.case(2, keys=keys, heads=4, kv_heads=2, dim=dim)
+    lift(case, keys - 30, by=14, queries=slice(50, 60))
+    if masked:
+        case.mask = torch.ones(2, 1, 1, keys, dtype=torch.bool, device=DEVICE)
+        case.mask[0, ..., 45:70], case.mask[1, ..., :40] = False, False
+    check(case)
+
+
+@on(Target("mma", torch.float16))
+@pytest.mark.parametrize(("dim", "v_dim"), [(16, 16), (56, 56), (96, 96), (112, 112), (136, 136), (152, 24), (8, 160)])
+def test_head_dims_between_the_entries(target, dim, v_dim):
+    check(target.case(heads=2, dim=dim, v_dim=v_dim))
+
+
+@in_both_dtypes
+@pytest.mark.parametrize("dim", [40, 64, 128])
+def test_each_warp_rescales_at_other_tiles(target, dim):
+    """Every query has a key of its own that overflows float16's weights, so warps part and meet again all the way."""
+    case = target.case(2, 2000, 2000, heads=8, dim=dim)
+    case.q = (case.k[:, torch.randperm(2000)] * torch.rand(2, 2000, 8, 1, device=DEVICE) * 24 / dim**0.5).to(case.k)
+    case.q *= torch.rand(2, 2000, 8, 1, device=DEVICE) < 0.1
+    check(case)
+
+
+@pytest.mark.mma
+@pytest.mark.parametrize("name", ["mma_forward", "mma_dq", "mma_dkv"])
+def test_a_kernel_that_writes_nothing_is_set_aside(monkeypatch, fresh_dispatch, name):
+    def bind(self, *arguments, stock=Variant.bind):
+        return (lambda *_: None) if self.kernel.__name__ == name else stock(self, *arguments)
+
+    monkeypatch.setattr(Variant, "bind", bind)
+    with pytest.warns(dispatch.FallbackWarning, match="the mma kernel.*set aside"):
+        check(Target("auto", torch.float16).case())
+    assert "mma" not in dispatch.backends_used()
+
+
+@pytest.mark.mma
+@pytest.mark.parametrize("keys", [77, 333])
+def test_auto_runs_the_mma_kernels(keys):
+    case = Target("auto", torch.float16).case(keys=keys)
+    assert attnproc.explain(case.q, case.k, case.v).backend == "mma"
