@@ -13,14 +13,16 @@ from html import escape
 from pathlib import Path
 
 from attnproc.cli.bench.plan import SECTIONS, Case
-from attnproc.cli.bench.results import Record, Results, both, duration, mebibytes, teraflops
+from attnproc.cli.bench.results import Record, Results, both, duration, mebibytes, served_by, teraflops
 from attnproc.cli.models import MODELS
 from attnproc.cli.shapes import SHAPES
 
 ROOT = Path(__file__).resolve().parent.parent
 RESULTS = Path("benchmarks/h100.json")
 PROFILES = Path("benchmarks/h100-profiles.json")
-PAGES = (Path("README.md"), Path("docs/benchmarks.md"))
+STAND_INS = {card: Path(f"benchmarks/h100-as-{card}.json") for card in ("sm86", "sm75")}
+CPU = Path("benchmarks/cpu.json")
+PAGES = (Path("README.md"), Path("docs/benchmarks.md"), Path("docs/hardware.md"))
 CHART = Path("docs/speedup.svg")
 
 KERNEL_NAMES = {"cudnn": "cuDNN", "flash": "FlashAttention-2", "efficient": "efficient", "flex": "FlexAttention"}
@@ -32,7 +34,7 @@ Column = Callable[[Case, Record], str]
 
 def _select(results: Results, section: str, keep: Callable[[Case], bool] = lambda _: True) -> list[tuple[Case, Record]]:
     """A section's records in a fixed order, whichever runs they came from."""
-    names = [*SHAPES, *MODELS]
+    names = [*SHAPES, "trained", *MODELS]
     found = [(case, record) for case, record in results.records.items() if case.section == section and keep(case)]
     return sorted(found, key=lambda item: (item[0].dtype, names.index(item[0].name), item[0].against))
 
@@ -143,6 +145,44 @@ def _profiles(path: Path) -> str:
     return _markdown(header, map(row, json.loads(path.read_bytes())["records"]))
 
 
+def _side_by_side(path: Path, sections: dict[str, str], figures: Callable[[Record], list[str]], *titles: str) -> str:
+    """Another file's records, a workload a row, and `figures` of each of the sections. `titles` follow the first."""
+    results = Results.read(ROOT / path)
+    cases = dict.fromkeys(case._replace(section="") for section in sections for case, _ in _select(results, section))
+
+    def cells(case: Case) -> list[str]:
+        record = results.records.get(case, {})
+        return figures(record) if "speedup" in record else ["failed" if record else "", *[""] * len(titles)]
+
+    rows = (
+        [case.name, case.dtype, *(cell for section in sections for cell in cells(case._replace(section=section)))]
+        for case in cases
+    )
+    return _markdown(["Name", "dtype", *(title for first in sections.values() for title in (first, *titles))], rows)
+
+
+def _stand_in_kernels(card: str) -> str:
+    def figures(record: Record) -> list[str]:
+        return [f"**{record['speedup']:.2f}×**", both(record, "error", "{:.1e}".format)]
+
+    return _side_by_side(STAND_INS[card], {"forward": "Forward", "backward": "Both passes"}, figures, "Error")
+
+
+def _stand_in_steps(card: str) -> str:
+    def figures(record: Record) -> list[str]:
+        return [f"**{record['speedup']:.2f}×**", both(record, "memory", mebibytes)]
+
+    measured = {case.section for case in Results.read(ROOT / STAND_INS[card]).records}
+    return _side_by_side(STAND_INS[card], {key: STEPS[key] for key in STEPS if key in measured}, figures, "Peak MiB")
+
+
+def _fastest_on_a_cpu() -> str:
+    def figures(record: Record) -> list[str]:
+        return [f"{record['speedup']:.2f}×", served_by(record["backends"])]
+
+    return _side_by_side(CPU, {"fastest": "Forward", "fastest-both": "Both passes"}, figures, "Served by")
+
+
 def _speedups(results: Results, section: str) -> dict[str, float]:
     """By model, in bf16, leaving out a model's other resolutions."""
     records = _select(results, section, lambda case: case.dtype == "bf16")
@@ -181,6 +221,11 @@ TABLES: dict[str, Callable[[Results], str]] = {
     "lora": partial(_steps, section="lora"),
     "cold": _cold,
     "profiles": lambda _: _profiles(ROOT / PROFILES),
+    "sm86-kernels": lambda _: _stand_in_kernels("sm86"),
+    "sm86-steps": lambda _: _stand_in_steps("sm86"),
+    "sm75-kernels": lambda _: _stand_in_kernels("sm75"),
+    "sm75-steps": lambda _: _stand_in_steps("sm75"),
+    "on-a-cpu": lambda _: _fastest_on_a_cpu(),
 }
 
 

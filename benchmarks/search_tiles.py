@@ -2,7 +2,7 @@
 
     python -m benchmarks.search_tiles FILE
 
-FILE gets every candidate's time. It takes about half an hour of one core, most of it compiling, and uses all cores.
+FILE gets every candidate's time. Most of the work is compiling some hundreds of kernels, on all cores.
 """
 
 import argparse
@@ -65,21 +65,25 @@ def entries(architecture: int) -> Iterator[Entry]:
             yield Entry(launch, Problem(torch.bfloat16, dim, dim, training=True))
 
 
-def candidates(entry: Entry, card: Card) -> Iterator[Tiles]:
+def candidates(entry: Entry, card: Any) -> Iterator[Tiles]:
     """Each shape of tile that may fit, with as much as may fit in registers, and with one piece less."""
-    blocks = [(64, 4), (128, 4), *[(128, 8)] * (entry.launch != "forward" and not entry.problem.few_keys)]
-    turns = [(16, 16), (32, 16), (32, 32), (64, 16), *[(64, 32), (64, 64)] * (entry.launch == "forward")]
-    for (rows, warps), (columns, step) in itertools.product(blocks, turns[:3] if entry.problem.few_keys else turns):
+    few_keys, forward = entry.problem.few_keys, entry.launch == "forward"
+    # 32 rows a warp halve the reads of shared memory. 16 win only where registers or work are short.
+    roomy = not few_keys and entry.problem.dim * (2 if entry.launch == "dkv" else 1) <= 80
+    blocks = [(128, 4), *[(64, 4)] * (not roomy), *[(128, 8)] * (not roomy and not few_keys and not forward)]
+    turns = [*[(16, 16)] * (not roomy), (32, 16), (32, 32), *[(64, 16)] * (not few_keys)]
+    turns += [(64, 32), (64, 64)] * (forward and not few_keys)
+    for (rows, warps), (columns, step) in itertools.product(blocks, turns):
         every = (Tiles(rows, columns, step, warps, resident) for resident in range(len(_held_widths(entry)) + 1))
         fitting = [tiles for tiles in every if _may_fit(entry, tiles, card)]
-        yield from fitting[-1:] if entry.problem.few_keys or entry.launch == "forward" and rows == 64 else fitting[-2:]
+        yield from fitting[-1:] if few_keys or (forward and rows == 64) else fitting[-2:]
 
 
 def _held_widths(entry: Entry) -> tuple[int, ...]:
     return pieces.widths(entry.problem.dim) * (1 if entry.launch == "forward" else 2)
 
 
-def _may_fit(entry: Entry, tiles: Tiles, card: Card) -> bool:
+def _may_fit(entry: Entry, tiles: Tiles, card: Any) -> bool:
     held, channels = _held_widths(entry), sum(pieces.widths(entry.problem.dim))
     sums = channels * (2 if entry.launch == "dkv" else 1)
     scores = tiles.columns if entry.launch == "forward" else 2 * tiles.step
@@ -99,7 +103,7 @@ def spilled_bytes(compiled: Any) -> int:
     return int(stack)
 
 
-def build(job: tuple[Entry, Tiles, Card, bool]) -> tuple[int, int]:
+def build(job: tuple[Entry, Tiles, Any, bool]) -> tuple[int, int]:
     """Fill Triton's cache and, for a stand-in, the driver's. Gives the shared memory and the spills."""
     entry, tiles, card, standing_in = job
     compiled = kernels.variant(entry.launch, entry.problem, card.target.arch, tiles).compile(card.target)
@@ -112,6 +116,7 @@ def measure(entry: Entry, built: dict[Tiles, tuple[int, int]], card: Card) -> It
     q, k, v, d_out, _ = entry.shape.draw(GPU, entry.problem.dtype)
     meaning = (False, entry.problem.dim**-0.5, 0.0, None)
     out, stats = reference.forward(q, k, v, None, *meaning, True)
+    assert stats is not None
     dq, dk, dv, _ = reference.backward(d_out, q, k, v, None, out, stats, *meaning, False)
     less_delta = -(d_out.float() * out).sum(3).transpose(1, 2).contiguous()
     expected = {"forward": [out], "dq": [dq], "dkv": [dk, dv]}[entry.launch]
@@ -142,12 +147,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("file", type=Path, metavar="FILE")
     path = parser.parse_args().file
-    if not torch.cuda.is_available() or (cards.architecture(GPU) or 0) < 75:
+    architecture = cards.architecture(GPU) if torch.cuda.is_available() else None
+    if architecture is None or architecture < 75:
         parser.error("the mma kernels need an NVIDIA card of compute capability 7.5 or later")
     path.touch()  # A path that cannot be written should fail now.
 
     card, standing_in = Card.of(GPU), cards.stand_in(GPU) is not None
-    plan = {entry: list(candidates(entry, card)) for entry in entries(card.target.arch)}
+    plan = {entry: list(candidates(entry, card)) for entry in entries(architecture)}
     jobs = [(entry, tiles, card, standing_in) for entry in plan for tiles in plan[entry]]
     with multiprocessing.get_context("spawn").Pool() as pool:
         built = iter(list(tqdm(pool.imap(build, jobs), "compiling", len(jobs), disable=None)))

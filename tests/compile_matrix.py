@@ -1,10 +1,11 @@
-"""Compile, with no GPU, the tiles that each card gets, and check that they fit its shared memory.
+"""Compile, with no GPU, the tiles that each card gets, and check that they fit its shared memory and registers.
 
 python -m tests.compile_matrix [TARGET ...]
 """
 
 import multiprocessing
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -18,14 +19,18 @@ from triton.backends.nvidia.compiler import get_ptxas
 
 from attnproc_kernels import swiglu
 from attnproc_kernels.attention.hopper.kernels import HopperKernels
+from attnproc_kernels.attention.mma.kernels import MmaKernels
+from attnproc_kernels.attention.mma.tuning import TABLES
 from attnproc_kernels.attention.portable.kernels import PortableKernels
 from attnproc_kernels.attention.problem import Problem
 from attnproc_kernels.prologue.launchers import representative_variants
 from attnproc_kernels.runtime import DoesNotFit, cuda_driver
 from attnproc_kernels.runtime.launch import Card, Descriptor, number_types
+from benchmarks.search_tiles import spilled_bytes
 
 KB = 1024
 CARDS = {
+    "sm75": Card(GPUTarget("cuda", 75, 32), 64 * KB, 40),
     "sm80": Card(GPUTarget("cuda", 80, 32), 163 * KB, 108),
     "sm86": Card(GPUTarget("cuda", 86, 32), 99 * KB, 82),
     "sm89": Card(GPUTarget("cuda", 89, 32), 99 * KB, 128),
@@ -59,6 +64,25 @@ HOPPER_TALL = [
     Problem(FP16, 40, 40, torch.bool, training=True),
 ]
 
+# What the benchmark's SD 1.5, SDXL, SD3, Flux and Wan shapes compile. On a tuned card these must not spill.
+MMA_UNSPILLED = [
+    Problem(dtype, dim, dim, few_keys=few_keys, training=training)
+    for dtype, dim, few_keys in [
+        (FP16, 40, False),
+        (FP16, 64, False),
+        (FP16, 64, True),
+        (BF16, 64, False),
+        (BF16, 128, False),
+    ]
+    for training in (False, True)
+]
+# The other entries of the tables, and key masks.
+MMA = [
+    *(Problem(FP16, dim, dim, torch.bool, training=True) for dim in (80, 112, 160)),
+    *(Problem(FP16, dim, dim, torch.bool, few_keys=True, training=True) for dim in (40, 80, 128, 160)),
+    *(Problem(BF16, dim, dim, torch.bool) for dim in (40, 80, 160)),
+]
+
 
 def tall_hopper_kernels(problem, card):
     return HopperKernels(problem, card, tall_tiles=True)
@@ -81,8 +105,20 @@ def check_variant(variant, card):
         assert cuda_driver.parameter_sizes(compiled) == [*sizes, 8, 8], f"{compiled.name}: unknown calling convention"
         assert not compiled.metadata.global_scratch_size
         assert getattr(compiled.metadata, "tmem_size", None) in (None, *range(513)), "too much tensor memory"
-    if variant.kernel.is_gluon():
+    if compiled.name == "mma_forward":
+        assert_warps_may_part(compiled)
+    if compiled.name.startswith("mma_"):
+        assert "mma.sync" in compiled.asm["ptx"], f"{compiled.name} does not use the tensor cores"
+    if compiled.name.startswith("hopper_"):
         assert "serialized" not in ptxas_notes(compiled), f"ptxas serialises the wgmma of {compiled.name}"
+
+
+def assert_warps_may_part(compiled):
+    """Only the warps that voted so take the careful branch, so a barrier in it would put a block out of step."""
+    blocks = re.split(r"^\$L__BB\w+:|\bbra\b", compiled.asm["ptx"], flags=re.MULTILINE)
+    if any("vote.sync" in block for block in blocks):
+        (careful,) = (block for block in blocks if "mma.sync" in block and "shfl.sync" in block)
+        assert not re.search(r"\bbar(rier)?\.(cta\.)?sync", careful), "a barrier lies in a branch where warps differ"
 
 
 def ptxas_notes(compiled):
@@ -92,18 +128,31 @@ def ptxas_notes(compiled):
         return subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
 
 
+def beside_attention(name):
+    if name == "sm75":
+        return [*representative_variants(FP16), swiglu.variant(FP16)]
+    return [*representative_variants(BF16), swiglu.variant(BF16)]
+
+
+def mma_problems(name):
+    if CARDS[name].target.arch not in TABLES:
+        return []
+    # These two have sm86's table and no less shared memory, so its run covers the other entries.
+    problems = MMA_UNSPILLED + (MMA[:1] if name in ("sm80", "sm89") else MMA)
+    return [problem for problem in problems if name != "sm75" or problem.dtype == FP16]
+
+
 def check(job):
     """(whether it passed, a line to print)"""
     name, kernels, problem = job
     label = f"{name:8} {'prologue and SwiGLU' if kernels is None else f'{kernels.__name__}: {problem}':78}"
     try:
-        variants = list(
-            [*representative_variants(), swiglu.variant(BF16)]
-            if kernels is None
-            else kernels(problem, CARDS[name]).variants.values()
-        )
+        variants = list(beside_attention(name) if kernels is None else kernels(problem, CARDS[name]).variants.values())
         for variant in variants:
             check_variant(variant, CARDS[name])
+            if kernels is MmaKernels and problem in MMA_UNSPILLED and name != "sm120":
+                spills = spilled_bytes(variant.compile(CARDS[name].target))
+                assert not spills, f"{variant.kernel.__name__} spills {spills} bytes"
     except DoesNotFit as error:
         return may_fall_back(problem), f"{label} falls back: {error}"
     except Exception:
@@ -114,7 +163,8 @@ def check(job):
 def main(names):
     jobs = [(name, HopperKernels, problem) for name in names if name == "sm90" for problem in HOPPER]
     jobs += [(name, tall_hopper_kernels, problem) for name in names if name == "sm90" for problem in HOPPER_TALL]
-    jobs += [(name, PortableKernels, problem) for name in names for problem in PORTABLE]
+    jobs += [(name, MmaKernels, problem) for name in names for problem in mma_problems(name)]
+    jobs += [(name, PortableKernels, problem) for name in names if name != "sm75" for problem in PORTABLE]
     jobs += [(name, None, None) for name in names]
     print(f"Triton {triton.__version__}")
     failed = 0

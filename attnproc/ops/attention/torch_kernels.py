@@ -67,7 +67,8 @@ def _takes(fused: Fused, call: Call) -> bool:
         row = torch.empty(width, dtype=problem.dtype, device=call.device)
         return row.expand(batch, heads, tokens, width)
 
-    q, bias = empty(queries, dim).requires_grad_(problem.training), problem.mask_dtype and empty(queries, keys)
+    q = empty(queries, dim).requires_grad_(problem.training)
+    bias = None if problem.mask_dtype is None else empty(queries, keys)
     return fused.takes(Inputs(q, empty(keys, dim), empty(keys, v_dim), bias, problem.causal, 1.0))
 
 

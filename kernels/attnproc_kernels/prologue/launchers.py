@@ -62,9 +62,9 @@ def variant(form: Form, task: str) -> Variant:
     return Variant(kernel, pointers, kernels.Layout, config, vector, warps)
 
 
-def representative_variants() -> Iterator[Variant]:
+def representative_variants(half: torch.dtype) -> Iterator[Variant]:
     """Every task for the forms of real models, and for one that pads both heads and channels."""
-    half, full = torch.bfloat16, torch.float32
+    full = torch.float32
     forms = [
         Form(24, 128, "rms", False, False, (half, half, None, full, full)),  # Flux
         Form(38, 64, "rms", False, False, (torch.float16, full, None, None, None)),  # SD3.5 Large under autocast

@@ -95,7 +95,10 @@ class MmaKernels:
         split = launch == "dkv" and self.problem.few_keys
         sharers = parts.count(self.card, tiles, cdiv(q.shape[1], chosen.config.columns)) if split else 1
         layout = Layout(
-            *map(Strides.of, (q, k, v, d_out)),
+            q=Strides.of(q),
+            k=Strides.of(k),
+            v=Strides.of(v),
+            d_out=Strides.of(d_out),
             batch=batch,
             heads=q.shape[2],
             kv_heads=k.shape[2],
