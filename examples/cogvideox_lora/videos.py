@@ -3,32 +3,48 @@
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from fractions import Fraction
 from pathlib import Path
 
 import av
 import numpy as np
 from PIL import Image
 
+from examples.cogvideox_lora.display import Display
 from examples.common.messages import InputError, say
 from examples.common.samples import Picture, View, fit
 
 FRAME_GROUP = 8  # The VAE gives back the frames it was given only if there are 8k + 1 of them.
 
 
-def decode(path: Path) -> Iterator[tuple[float, av.VideoFrame]]:
-    """Each frame with its time in seconds."""
+@contextmanager
+def open_video(path: Path) -> Iterator[av.container.InputContainer]:
     try:
         # Opened here, so that FFmpeg cannot read a name like "take:1.mp4" as a protocol.
-        with path.open("rb") as file, av.open(file, "r") as container:
+        with path.open("rb") as file, av.open(file, "r", metadata_errors="replace") as container:
             if not container.streams.video:
                 raise InputError(f"{path} has no video in it.")
-            stream = container.streams.video[0]
-            for number, frame in enumerate(container.decode(stream)):
-                if frame.is_corrupt:  # The decoder has papered over it, and would go on.
-                    raise InputError(f"{path} is damaged at frame {number}.")
-                yield (float(number / (stream.guessed_rate or 1)) if frame.time is None else frame.time), frame
+            yield container
     except (av.FFmpegError, OSError) as error:
         raise InputError(f"{path} is not a readable video: {error.strerror}.") from error
+
+
+def decode(path: Path) -> Iterator[tuple[float, av.VideoFrame]]:
+    """Each frame with its time in seconds."""
+    with open_video(path) as container:
+        stream = container.streams.video[0]
+        for number, frame in enumerate(container.decode(stream)):
+            if frame.is_corrupt:  # The decoder has papered over it, and would go on.
+                raise InputError(f"{path} is damaged at frame {number}.")
+            yield (float(number / (stream.guessed_rate or 1)) if frame.time is None else frame.time), frame
+
+
+def make_display(path: Path) -> Display:
+    with open_video(path) as container:
+        stream = container.streams.video[0]
+        first = next(container.decode(stream))
+        return Display(path, first, stream.sample_aspect_ratio or Fraction(1))
 
 
 def choose_frames(path: Path, args: Namespace) -> list[int]:
@@ -58,14 +74,15 @@ class ClipReader:
     def __init__(self, paths: Iterable[Path], args: Namespace) -> None:
         self.args = args
         self.frames = {path: choose_frames(path, args) for path in paths}
+        self.displays = {path: make_display(path) for path in self.frames}
 
     def __call__(self, view: View) -> Picture:
-        args = self.args
-        uses = Counter(self.frames[view.sample.path])  # A file slower than --fps repeats frames.
+        args, path = self.args, view.sample.path
+        uses = Counter(self.frames[path])  # A file slower than --fps repeats frames.
         pixels = []
-        for number, (_, frame) in zip(range(max(uses) + 1), decode(view.sample.path), strict=False):
+        for number, (_, frame) in zip(range(max(uses) + 1), decode(path), strict=False):
             if uses[number]:
-                image = frame.to_image().rotate(frame.rotation, expand=True)
+                image = self.displays[path](frame)
                 if args.video_reshape_mode == "none":
                     image = image.resize((args.width, args.height), Image.Resampling.LANCZOS)
                 pixels += [fit(image, args.height, args.width, view).pixels] * uses[number]

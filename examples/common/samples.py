@@ -13,6 +13,10 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image, ImageOps
 
+# Of an image that would fill more crops than this, only the crop is scaled. That rounds a few pixels otherwise, so
+# the usual shapes are scaled whole, and their checkpoints go on exactly.
+MOST_CROPS = 16
+
 
 class Sample(NamedTuple):
     path: Path
@@ -40,11 +44,17 @@ Reader = Callable[[View], Picture]
 def fit(image: Image.Image, height: int, width: int, view: View) -> Picture:
     """Scale the image until it just covers the size, then mirror and crop it."""
     scale = max(height / image.height, width / image.width)
-    scaled = image.resize((round(image.width * scale), round(image.height * scale)), Image.Resampling.LANCZOS)
-    if view.flip:
-        scaled = ImageOps.mirror(scaled)
-    top, left = round((scaled.height - height) * view.crop[0]), round((scaled.width - width) * view.crop[1])
-    pixels = np.array(scaled)[top : top + height, left : left + width]
+    across, down = round(image.width * scale), round(image.height * scale)
+    top, left = round((down - height) * view.crop[0]), round((across - width) * view.crop[1])
+    start = across - width - left if view.flip else left
+    box = start, top, start + width, top + height
+    if across * down <= MOST_CROPS * width * height:
+        cropped = image.resize((across, down), Image.Resampling.LANCZOS).crop(box)
+    else:
+        x, y = image.width / across, image.height / down
+        source = box[0] * x, box[1] * y, min(box[2] * x, image.width), min(box[3] * y, image.height)
+        cropped = image.resize((width, height), Image.Resampling.LANCZOS, source)
+    pixels = np.array(ImageOps.mirror(cropped) if view.flip else cropped)
     return Picture(view, pixels, (image.height, image.width, top, left))
 
 

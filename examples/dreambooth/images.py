@@ -3,11 +3,11 @@
 from pathlib import Path
 from unicodedata import normalize
 
-import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 
 from examples.common.messages import InputError, read_text, say
 from examples.common.samples import Picture, Sample, View, fit
+from examples.dreambooth.pixels import as_shown
 
 HEIC = {".heic", ".heif"}
 # Pillow's own list would take in PDF and HDF5 files. HEIC is here to be refused, not passed over.
@@ -15,19 +15,10 @@ SUFFIXES = {".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".png", ".ppm", "
 
 
 def open_image(path: Path) -> Image.Image:
-    """The picture as a viewer shows it: upright, 8-bit RGB, and white where it is transparent."""
+    """The picture as a viewer shows it: upright, 8-bit sRGB, and white where it is transparent."""
     if path.suffix.lower() in HEIC:
         raise InputError(f"{path} is a HEIC image, which Pillow cannot read. Export it as JPEG or PNG.")
-    try:
-        with Image.open(path) as file:
-            image = ImageOps.exif_transpose(file)
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise InputError(f"{path} is not a readable image: {error}") from error
-    if image.mode == "F":
-        raise InputError(f"{path} has floating-point pixels, with no set white. Export it with 8 or 16 bits.")
-    if image.mode.startswith("I"):  # 16-bit grey, which Pillow's conversion would clip to white.
-        image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
-    return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
+    return as_shown(path, lambda notice: say(f"{path} {notice}."))
 
 
 def find_images(folder: Path, prompt: str | None, weight: float = 1.0) -> list[Sample]:
@@ -53,4 +44,5 @@ def find_images(folder: Path, prompt: str | None, weight: float = 1.0) -> list[S
 
 
 def read_image(size: int, view: View) -> Picture:
-    return fit(open_image(view.sample.path), size, size, view)
+    image = as_shown(view.sample.path, lambda _: None)  # Its notices were given when it was found.
+    return fit(image, size, size, view)

@@ -2,12 +2,14 @@
 
 import shutil
 import tracemalloc
+from fractions import Fraction
 
 import av
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from av.video.reformatter import ColorPrimaries, ColorTrc
+from PIL import Image, ImageOps
 
 from examples.cogvideox_lora.captions import read_captions
 from examples.cogvideox_lora.train import parse_flags
@@ -112,15 +114,102 @@ def test_frames_are_chosen_by_time(frames, fps, options, expected, read, tmp_pat
     assert (pixels.mean((1, 2, 3)) / 8).round().tolist() == list(expected)
 
 
-def test_rotation_flip_and_reshape(read, tmp_path):
-    upright = Image.new("RGB", (64, 32))
-    upright.paste("white", (0, 0, 16, 16))
-    with av.open(str(path := tmp_path / "phone.mp4"), "w") as container:
-        stream = container.add_stream("libx264", 8, width=32, height=64)
-        stream.set_display_rotation(-90)
-        for _ in range(9):
-            container.mux(stream.encode(av.VideoFrame.from_image(upright.transpose(Image.Transpose.ROTATE_90))))
+def still_clip(path, frame, display=None, title=None, codec="libx264", **tags):
+    """Nine times the frame. `display` is a rotation and two mirrors, and `tags` are the encoder's."""
+    with av.open(str(path), "w", metadata_encoding="latin-1") as container:
+        stream = container.add_stream(codec, 8, width=frame.width, height=frame.height)
+        for name, value in tags.items():
+            setattr(stream.codec_context, name, value)
+        if display:
+            stream.set_display_rotation(*display)
+        if title:
+            container.metadata["title"] = stream.metadata["handler_name"] = title
+        for frame.pts in range(9):  # noqa: B020
+            container.mux(stream.encode(frame))
         container.mux(stream.encode())
+    return path
+
+
+def white_corner(width=64):
+    image = Image.new("RGB", (width, 32))
+    image.paste("white", (0, 0, 16, 16))
+    return image
+
+
+def assert_shows(pixels, image):
+    assert np.array_equal(pixels[0] > 128, np.array(image) > 128)
+
+
+@pytest.mark.parametrize("degrees", [0, 90, 180, -90])
+@pytest.mark.parametrize("mirror", [None, ImageOps.mirror, ImageOps.flip])
+def test_the_display_matrix_turns_and_mirrors(degrees, mirror, read, tmp_path):
+    shown = white_corner(48)
+    stored = av.VideoFrame.from_image((mirror(shown) if mirror else shown).rotate(-degrees, expand=True))
+    path = still_clip(tmp_path / "phone.mp4", stored, (degrees, mirror is ImageOps.mirror, mirror is ImageOps.flip))
+    assert_shows(read(path), shown)
+
+
+@pytest.mark.parametrize(("name", "degrees"), [("wide.mp4", 0), ("wide.mkv", 0), ("turned.mp4", 90)])
+def test_oblong_pixels_are_made_square(name, degrees, read, tmp_path):
+    shown = Image.new("RGB", (48, 48))
+    shown.paste("white", (0, 0, 24, 24))
+    stored = av.VideoFrame.from_image(shown.rotate(-degrees).resize((32, 48), Image.Resampling.NEAREST))
+    path = still_clip(tmp_path / name, stored, degrees and (degrees,), sample_aspect_ratio=Fraction(3, 2))
+    assert_shows(read(path), shown.crop((0, 8, 48, 40)))
+    assert_shows(read(path, height=48), shown)
+
+
+def test_a_title_in_another_encoding_is_no_matter(read, tmp_path):
+    path = still_clip(tmp_path / "old.mp4", av.VideoFrame.from_image(white_corner(48)), title="café")
+    assert b"caf\xe9" in path.read_bytes()
+    assert_shows(read(path), white_corner(48))
+
+
+def hlg_stripes(colours):
+    """Linear BT.709 colours as BT.2100 codes them, with white at 203 of 1,000 nits."""
+    to_bt2020 = np.array([[0.6274, 0.3293, 0.0433], [0.0691, 0.9195, 0.0114], [0.0164, 0.0880, 0.8956]])
+    luma = np.array([0.2627, 0.6780, 0.0593])
+    light = 0.203 * np.array(colours) @ to_bt2020.T
+    scene = light * (light @ luma)[:, None] ** (-0.2 / 1.2)
+    bright = 0.17883277 * np.log(np.maximum(12 * scene - 0.28466892, 1e-9)) + 0.55991073
+    signal = np.where(scene <= 1 / 12, np.sqrt(3 * scene), bright)
+    y = signal @ luma
+    planes = [64 + 876 * y, 512 + 896 * (signal[:, 2] - y) / 1.8814, 512 + 896 * (signal[:, 0] - y) / 1.4746]
+    frame = av.VideoFrame(16 * len(colours), 32, "yuv444p10le")
+    for plane, values in zip(frame.planes, planes, strict=True):
+        row = np.resize(values.round().astype("<u2").repeat(16), plane.line_size // 2)
+        plane.update(row.tobytes() * 32)
+    return frame
+
+
+def test_hlg_in_bt2020_is_converted(read, tmp_path, capsys):
+    tags = {"colorspace": 9, "color_primaries": ColorPrimaries.BT2020, "color_trc": ColorTrc.ARIB_STD_B67}
+    frame = hlg_stripes([(1, 0, 0), (1, 1, 1), (0.5, 0.25, 0.15)])
+    path = still_clip(tmp_path / "hdr.mkv", frame, codec="ffv1", pix_fmt="yuv444p10le", **tags)
+    red, white, skin = read(path)[0, 16, 8::16]
+    np.testing.assert_allclose([white, skin], 255 * np.array([(1, 1, 1), (0.5, 0.25, 0.15)]) ** (1 / 2.4), atol=4)
+    # FFmpeg's table is coarse at the gamut's edge, where 2% of the light is 50 of 255.
+    np.testing.assert_allclose((red / 255) ** 2.4, (1, 0, 0), atol=0.02)
+    assert capsys.readouterr().out.count("hdr.mkv is HDR") == 1
+
+
+@pytest.mark.parametrize(
+    ("tags", "notice"),
+    [
+        ({"color_trc": ColorTrc.LOG}, "has colours that PyAV cannot convert"),
+        ({"colorspace": 14}, "has colours that PyAV cannot convert"),  # ICtCp
+        ({"options": {"x264-params": "interlaced=1"}}, "is interlaced"),
+    ],
+)
+def test_what_cannot_be_honoured_gets_one_notice_that_names_the_clip(tags, notice, read, tmp_path, capsys):
+    path = still_clip(tmp_path / "odd.mp4", av.VideoFrame.from_image(white_corner(48)), **tags)
+    assert_shows(read(path), white_corner(48))
+    assert capsys.readouterr().out.count(f"{path} {notice}") == 1
+
+
+def test_rotation_flip_and_reshape(read, tmp_path):
+    stored = av.VideoFrame.from_image(white_corner().transpose(Image.Transpose.ROTATE_90))
+    path = still_clip(tmp_path / "phone.mp4", stored, (-90,))
 
     def white(**options):
         rows, columns = np.nonzero(read(path, **options)[0, :, :, 0] > 128)
