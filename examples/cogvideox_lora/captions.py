@@ -1,16 +1,16 @@
-"""Which videos there are, and their captions: two line-aligned lists, or one metadata.csv."""
+"""Which videos there are, and their captions: two line-aligned lists, one metadata.csv, or a data set."""
 
 import csv
 import io
-import os
+from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from unicodedata import normalize
 
+from examples.common.dataset import CAPTION_COLUMNS, find_column, load_rows, locate, read_files, read_texts
 from examples.common.messages import InputError, read_text
 
 PROMPTS, VIDEOS, TABLE = "prompts.txt", "videos.txt", "metadata.csv"
-CAPTION_COLUMNS, VIDEO_COLUMNS = ("text", "caption", "prompt"), ("video", "file_name")
+VIDEO_COLUMNS = ("video", "file_name")
 
 
 def read_captions(root: Path, caption_column: str | None, video_column: str | None) -> list[tuple[Path, str]]:
@@ -35,12 +35,12 @@ def read_captions(root: Path, caption_column: str | None, video_column: str | No
     return found
 
 
-def locate(root: Path, name: str) -> Path | None:
-    # Windows writes backslashes, and its "Copy as path" adds quotes. macOS stores an accent apart from its letter.
-    name = name.strip().strip('"').replace("\\", "/")
-    spellings = name, normalize("NFC", name), normalize("NFD", name)
-    # Unlike Path.is_file, this does not raise at a name that is too long, as a caption in the wrong list is.
-    return next((root / spelling for spelling in spellings if os.path.isfile(root / spelling)), None)
+def read_dataset(args: Namespace) -> list[tuple[Path, str]]:
+    rows = load_rows(args)
+    videos = find_column(rows, "video_column", args.video_column, VIDEO_COLUMNS)
+    captions = find_column(rows, "caption_column", args.caption_column, CAPTION_COLUMNS)
+    paths = read_files(args, rows, videos, args.instance_data_root)
+    return list(zip(paths, read_texts(args, rows, captions), strict=True))
 
 
 def read_lists(prompts: Path, videos: Path) -> Iterator[tuple[int, str, str]]:

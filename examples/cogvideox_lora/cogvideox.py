@@ -1,13 +1,28 @@
 """CogVideoX 2b, 5b and 1.5: predict the velocity at a uniformly drawn timestep, conditioned on T5."""
 
+from argparse import Namespace
+
 import torch
 from PIL.Image import Image
-from torch import Tensor
+from torch import Tensor, nn
 
 from examples.common.family import Family, Text, mean_square
+from examples.common.messages import say
+
+# The 1.5 models' own size. The defaults of the flags are those of 2b and 5b.
+SIZE_OF_1_5 = {"height": 768, "width": 1360, "max_num_frames": 81}
 
 
 class CogVideoX(Family):
+    task, prompt_flag = "text-to-video", "id_token"
+
+    def __init__(self, args: Namespace, device: torch.device, **components: nn.Module) -> None:
+        super().__init__(args, device, **components)
+        if self.denoiser.config.patch_size_t and not args.given.issuperset(SIZE_OF_1_5):
+            flags = " ".join(f"--{flag}={value}" for flag, value in SIZE_OF_1_5.items())
+            size = f"{args.height} x {args.width} and {args.max_num_frames} frames"
+            say(f"This run trains at {size}. For the size that CogVideoX 1.5 is made for, pass {flags}.")
+
     def embed(self, captions: list[str]) -> Text:
         length = self.denoiser.config.max_text_seq_length
         states, _ = self.pipe.encode_prompt(

@@ -9,42 +9,46 @@ import torch
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[2]))  # The examples are not installed with the library.
 
-from examples.cogvideox_lora.captions import read_captions
+from examples.cogvideox_lora.captions import read_captions, read_dataset
 from examples.cogvideox_lora.cogvideox import CogVideoX
 from examples.cogvideox_lora.videos import FRAME_GROUP, ClipReader, write_video
-from examples.common.checkpoints import find_checkpoint
 from examples.common.family import Family, choose_family
-from examples.common.flags import bounded, common_parser, count, parse, path, refuse, whole
-from examples.common.loop import History, start_processes, train
-from examples.common.messages import InputError, run_script
+from examples.common.flags import PRODIGY_SWITCHES, bounded, common_parser, count, ignore, parse, path, whole
+from examples.common.loop import History, train
+from examples.common.messages import InputError, run_script, say
+from examples.common.preflight import preflight, start_run
 from examples.common.samples import Sample
 
 
 def main(argv: Sequence[str] | None = None) -> History:
     args = parse_flags(argv)
-    captions = read_captions(args.instance_data_root, args.caption_column, args.video_column)
-    samples = [Sample(video, f"{args.id_token.strip()} {caption}".strip()) for video, caption in captions]
-    reader = ClipReader((sample.path for sample in samples), args)
-    resume = find_checkpoint(args)
-    family_class = choose_family(args, {"CogVideoXPipeline": CogVideoX})
+    with start_run(args) as accelerator:
+        if args.dataset_name:
+            captions = read_dataset(args)
+        else:
+            captions = read_captions(args.instance_data_root, args.caption_column, args.video_column)
+        samples = [Sample(video, f"{args.id_token.strip()} {caption}".strip()) for video, caption in captions]
+        reader = ClipReader((sample.path for sample in samples), args)
+        family_class = choose_family(args, {"CogVideoXPipeline": CogVideoX})
+        resume = preflight(args, family_class, len(samples), accelerator)
 
-    accelerator = start_processes(args)
-    family = family_class(args, accelerator.device)
-    if args.enable_tiling:
-        family.pipe.vae.enable_tiling()
-    if args.enable_slicing:
-        family.pipe.vae.enable_slicing()
-    return train(family, [samples], reader, validate, resume, accelerator)
+        family = family_class(args, accelerator.device)
+        if args.enable_tiling:
+            family.pipe.vae.enable_tiling()
+        if args.enable_slicing:
+            family.pipe.vae.enable_slicing()
+        return train(family, [samples], reader, validate, resume, accelerator)
 
 
 def parse_flags(argv: Sequence[str] | None) -> Namespace:
     parser = common_parser("Train a LoRA for CogVideoX 2b, 5b or 1.5 on captioned video files.")
     parser.set_defaults(output_dir="cogvideox-lora", rank=128, lora_alpha=128, adam_beta2=0.95, adam_weight_decay=1e-4)
+    parser.set_defaults(**dict.fromkeys(PRODIGY_SWITCHES, False))  # As a command written for diffusers expects.
     side = bounded(int, lambda n: n > 0 and n % 16 == 0, "a multiple of 16")
     frames = bounded(int, lambda n: n > 0 and n % FRAME_GROUP == 1, "8k + 1, such as 41 or 49")
 
     add = parser.add_argument_group("CogVideoX").add_argument
-    add("--instance_data_root", type=path, required=True, help="has prompts.txt and videos.txt, or metadata.csv")
+    add("--instance_data_root", type=path, help="has prompts.txt and videos.txt, or metadata.csv")
     add("--caption_column", help="the file or column of captions; None: prompts.txt, or text, caption or prompt")
     add("--video_column", help="the file or column of video paths; None: videos.txt, or video or file_name")
     add("--id_token", default="", help="put before every caption, with a space")
@@ -70,9 +74,13 @@ def parse_flags(argv: Sequence[str] | None) -> Namespace:
     add("--num_validation_videos", type=count, default=1, help="clips a prompt")
 
     args = parse(parser, argv)
+    if not (args.dataset_name or args.instance_data_root):
+        parser.error("one of --instance_data_root and --dataset_name is required")
+    if args.dataset_name and args.instance_data_root:
+        say("--dataset_name lists the videos and captions. --instance_data_root only says where its paths start.")
     if not args.validation_prompt:
         validation_flags = "validation_prompt_separator", "num_validation_videos", "num_inference_steps"
-        refuse(args, "without --validation_prompt", *validation_flags)
+        ignore(args, "without --validation_prompt", *validation_flags)
     if not args.validation_prompt_separator:
         raise InputError("--validation_prompt_separator is empty.")
     # Decoding and encoding a clip is slow, so latents are always cached. There is no CLIP to train.

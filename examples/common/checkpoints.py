@@ -5,78 +5,100 @@ is recognised too, and numbers it, so that `latest` means the last one written, 
 """
 
 import json
-import os
-import shutil
 from argparse import Namespace
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from examples.common.family import Family
+from examples.common.folder import atomically, delete, files_in, refuse_to_replace, require_folder
 from examples.common.messages import InputError, say
 from examples.common.updates import Updater
-from examples.common.weights import load_weights, save_weights
+from examples.common.weights import COMPONENT_FILE, LORA_FILE, load_weights, save_weights
 
 MANIFEST, OPTIMIZER = "manifest.json", "optimizer.pt"
 FIXED_FLAGS = ("rank", "lora_alpha", "lora_layers", "train_text_encoder", "use_8bit_adam")
+# These too must stay as they were. A manifest that lacks them was written with these values.
+LATER_FIXED_FLAGS = {"optimizer": "adamw", "lora_blocks": None, "use_dora": False}
 
 
-@contextmanager
-def atomically(folder: Path) -> Iterator[Path]:
-    """Yield a scratch folder. Each thing written there appears in `folder` whole, or not at all."""
-    scratch = folder / ".partial"
-    shutil.rmtree(scratch, ignore_errors=True)
-    new, old = scratch / "new", scratch / "old"
-    new.mkdir(parents=True)
-    old.mkdir()
-    yield new
-    for path in filter(Path.is_file, new.rglob("*")):
-        with path.open("r+b") as file:
-            os.fsync(file.fileno())
-    # Files go last: a pipeline's index must not arrive before its models.
-    for path in sorted(new.iterdir(), key=Path.is_file):
-        if (folder / path.name).is_dir():
-            (folder / path.name).rename(old / path.name)
-        path.replace(folder / path.name)
-    shutil.rmtree(scratch)
+def parse_manifest(checkpoint: Path) -> dict[str, Any] | None:
+    """None unless this script wrote it."""
+    try:
+        manifest = json.loads((checkpoint / MANIFEST).read_bytes())
+    except (OSError, ValueError):
+        return None
+    return manifest if isinstance(manifest, dict) and manifest.keys() >= {"step", "serial", "flags", "sizes"} else None
 
 
 def read_manifest(checkpoint: Path) -> dict[str, Any] | None:
     """None unless the checkpoint is complete."""
+    if (manifest := parse_manifest(checkpoint)) is None:
+        return None
     try:
-        manifest = json.loads((checkpoint / MANIFEST).read_bytes())
         whole = all((checkpoint / name).stat().st_size == size for name, size in manifest["sizes"].items())
-    except (OSError, ValueError):
+    except OSError:
         return None
     return manifest if whole else None
 
 
+def own_files(checkpoint: Path) -> list[str]:
+    """What this script wrote there, by its path in the output folder. A copy under another name is the user's."""
+    manifest = parse_manifest(checkpoint)
+    if manifest is None or checkpoint.name != f"checkpoint-{manifest['step']}" or checkpoint.is_symlink():
+        return []
+    return [f"{checkpoint.name}/{name}" for name in [*manifest["sizes"], MANIFEST]]
+
+
 def complete_checkpoints(output_dir: Path) -> dict[Path, int]:
-    """With their serial numbers, oldest first."""
-    found = [
-        (manifest["serial"], path) for path in output_dir.glob("checkpoint-*") if (manifest := read_manifest(path))
-    ]
-    return {path: serial for serial, path in sorted(found)}
+    """With their serial numbers, oldest first, and each after its copies."""
+    found = {path: manifest["serial"] for path in output_dir.glob("checkpoint-*") if (manifest := read_manifest(path))}
+    return {path: found[path] for path in sorted(found, key=lambda path: (found[path], bool(own_files(path)), path))}
 
 
-def save_checkpoint(family: Family, updater: Updater, step: int) -> None:
-    args = family.args
+def checkpoint_steps(args: Namespace, steps_done: int, steps: int) -> range:
+    every = args.checkpointing_steps
+    return range((steps_done // every + 1) * every, steps + 1, every)
+
+
+def check_room_for_checkpoints(output_dir: Path, steps: range) -> None:
+    """Notes and the like may lie in a checkpoint's folder. Weights and manifests of other origin may not."""
+    for folder in output_dir.glob("checkpoint-*"):
+        number = folder.name.removeprefix("checkpoint-")
+        if number.isdecimal() and number == str(int(number)) and int(number) in steps:
+            require_folder(folder)
+            refuse_to_replace(output_dir, [folder.name] * folder.is_symlink())
+            held = {f"{folder.name}/{name}" for name in files_in(folder) if is_checkpoint_file(name)}
+            refuse_to_replace(output_dir, held.difference(own_files(folder)))
+
+
+def is_checkpoint_file(name: str) -> bool:
+    return name in (MANIFEST, OPTIMIZER, LORA_FILE) or bool(COMPONENT_FILE.fullmatch(name.partition("/")[2]))
+
+
+def save_checkpoint(family: Family, updater: Updater, step: int, run: dict[str, Any] | None = None) -> None:
+    args, name = family.args, f"checkpoint-{step}"
     serial = max(complete_checkpoints(args.output_dir).values(), default=0) + 1
-    with atomically(args.output_dir) as scratch:
-        folder = scratch / f"checkpoint-{step}"
+    with atomically(args.output_dir, own_files(args.output_dir / name), index=f"{name}/{MANIFEST}") as scratch:
+        folder = scratch / name
         save_weights(family, folder)
-        torch.save(updater.state_dict(), folder / OPTIMIZER)
-        sizes = {
-            path.relative_to(folder).as_posix(): path.stat().st_size for path in folder.rglob("*") if path.is_file()
+        with (folder / OPTIMIZER).open("wb") as file:  # Given a path, torch would not say why a write failed.
+            torch.save(updater.state_dict(), file)
+        manifest = {
+            "step": step,
+            "serial": serial,
+            "flags": {flag: getattr(args, flag) for flag in [*FIXED_FLAGS, *LATER_FIXED_FLAGS]},
+            "sizes": {written: (folder / written).stat().st_size for written in files_in(folder)},
+            "base": args.base_digests,
+            "run": run,
         }
-        flags = {name: getattr(args, name) for name in FIXED_FLAGS}
-        (folder / MANIFEST).write_text(json.dumps({"step": step, "serial": serial, "flags": flags, "sizes": sizes}))
+        (folder / MANIFEST).write_text(json.dumps(manifest, indent=1))
     if args.checkpoints_total_limit:
-        for path in list(complete_checkpoints(args.output_dir))[: -args.checkpoints_total_limit]:
-            shutil.rmtree(path)
+        ours = [files for path in complete_checkpoints(args.output_dir) if (files := own_files(path))]
+        for files in ours[: -args.checkpoints_total_limit]:
+            for old in files:
+                delete(args.output_dir, old)
 
 
 def find_checkpoint(args: Namespace) -> tuple[Path | None, int]:
@@ -97,10 +119,28 @@ def find_checkpoint(args: Namespace) -> tuple[Path | None, int]:
     manifest = read_manifest(checkpoint)
     if manifest is None:
         raise InputError(f"--resume_from_checkpoint: {checkpoint} is not a complete checkpoint of this script.")
-    for name, value in manifest["flags"].items():
-        if getattr(args, name) != value:
-            raise InputError(f"{checkpoint} was trained with --{name} {value}, and this run has {getattr(args, name)}.")
+    changed = [
+        f"--{name} {value}, and this run has {getattr(args, name)}"
+        for name, value in (LATER_FIXED_FLAGS | manifest["flags"]).items()
+        if getattr(args, name) != value
+    ]
+    if changed:
+        raise InputError(f"{checkpoint} was trained with {'; '.join(changed)}.")
     return checkpoint, manifest["step"]
+
+
+def recorded(checkpoint: Path, part: str) -> dict[str, Any] | None:
+    """The manifest's `base` or `run`. Checkpoints of the first release have neither."""
+    return (parse_manifest(checkpoint) or {}).get(part)
+
+
+def check_base_model(args: Namespace, checkpoint: Path) -> None:
+    then = recorded(checkpoint, "base") or {}
+    if differing := [name for name, digest in args.base_digests.items() if then.get(name, digest) != digest]:
+        raise InputError(
+            f"{checkpoint} was not trained from {args.pretrained_model_name_or_path}: "
+            f"that has other weights in {', '.join(differing)}."
+        )
 
 
 def load_checkpoint(family: Family, updater: Updater, checkpoint: Path) -> None:

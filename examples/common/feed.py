@@ -6,8 +6,9 @@ import weakref
 from collections import deque
 from collections.abc import Hashable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -30,7 +31,7 @@ class DiskCache:
 
     def __init__(self, folder: Path) -> None:
         self.file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
-        weakref.finalize(self, self.file.close)
+        weakref.finalize(self, discard, self.file)
         self.extents: dict[Hashable, tuple[int, int]] = {}
 
     def __setitem__(self, key: Hashable, value: Any) -> None:
@@ -42,6 +43,11 @@ class DiskCache:
         start, size = self.extents[key]
         self.file.seek(start)
         return torch.load(io.BytesIO(self.file.read(size)))
+
+
+def discard(file: IO[bytes]) -> None:
+    with suppress(OSError):  # Closing writes the buffer out, which fails again on a full disk.
+        file.close()
 
 
 def feed(family: Family, read: Reader, order: Order, steps_done: int) -> Iterator[list[Batch]]:

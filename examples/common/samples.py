@@ -58,6 +58,12 @@ def fit(image: Image.Image, height: int, width: int, view: View) -> Picture:
     return Picture(view, pixels, (image.height, image.width, top, left))
 
 
+def count_steps(args: Namespace, samples: int, processes: int) -> tuple[int, int]:
+    """The steps of an epoch, and of the run."""
+    per_epoch = math.ceil(samples / (args.train_batch_size * args.gradient_accumulation_steps * processes))
+    return per_epoch, args.max_train_steps or args.num_train_epochs * per_epoch
+
+
 class Order:
     """The views of every step, for one process.
 
@@ -70,8 +76,7 @@ class Order:
         share = args.train_batch_size * args.gradient_accumulation_steps
         self.own_places = range(process * share, (process + 1) * share)
         self.places_per_step = share * processes
-        self.steps_per_epoch = math.ceil(max(map(len, groups)) / self.places_per_step)
-        self.steps: int = args.max_train_steps or args.num_train_epochs * self.steps_per_epoch
+        self.steps_per_epoch, self.steps = count_steps(args, max(map(len, groups)), processes)
 
     def after(self, steps_done: int) -> Iterator[list[View]]:
         for step in range(steps_done, self.steps):

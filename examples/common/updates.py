@@ -1,4 +1,4 @@
-"""One update of the weights: accumulation, loss scaling, the check for NaN, clipping and Adam."""
+"""One update of the weights: accumulation, loss scaling, the check for NaN, clipping and the optimizer's step."""
 
 import random
 from contextlib import nullcontext
@@ -9,6 +9,7 @@ from accelerate import Accelerator
 from diffusers.optimization import get_scheduler
 
 from examples.common.family import Batch, Family
+from examples.common.optimizers import PRODIGY_ESTIMATES, make_optimizer
 from examples.common.samples import Order
 from examples.common.weights import trained_parameters
 
@@ -71,32 +72,15 @@ class Updater:
         return f"Step {step}: the loss is {loss.item():.4g}{gradients}. The step was not taken. It read {files}."
 
     def state_dict(self) -> dict[str, Any]:
-        return {"moments": self.optimizer.state_dict()["state"], "scaler": self.scaler.state_dict()}
+        state = {"moments": self.optimizer.state_dict()["state"], "scaler": self.scaler.state_dict()}
+        if self.args.optimizer == "prodigy":
+            state["estimates"] = {name: self.optimizer.param_groups[0][name] for name in PRODIGY_ESTIMATES}
+        return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         # Learning rates and betas stay as the flags give them, so that a resumed run can change them.
         self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": state["moments"]})
+        for group in self.optimizer.param_groups:
+            group.update(state.get("estimates", {}))
         if state["scaler"]:
             self.scaler.load_state_dict(state["scaler"])
-
-
-def make_optimizer(family: Family, lr_factor: int) -> torch.optim.Optimizer:
-    args = family.args
-    groups = [
-        {
-            "params": list(trained_parameters(model).values()),
-            "lr": lr_factor * (args.learning_rate if model is family.denoiser else args.text_encoder_lr),
-        }
-        for model in family.trained.values()
-    ]
-    options = {
-        "lr": groups[0]["lr"],
-        "betas": (args.adam_beta1, args.adam_beta2),
-        "eps": args.adam_epsilon,
-        "weight_decay": args.adam_weight_decay,
-    }
-    if args.use_8bit_adam:
-        from bitsandbytes.optim import AdamW8bit
-
-        return AdamW8bit(groups, **options)
-    return torch.optim.AdamW(groups, fused=family.device.type == "cuda", **options)

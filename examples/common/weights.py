@@ -1,17 +1,27 @@
 """Which weights are trained, and their files, in the formats that stock diffusers loads."""
 
+import re
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
+from diffusers.utils import convert_state_dict_to_kohya
 from peft import LoraConfig
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from torch import nn
 
 from examples.common.family import Family
 from examples.common.messages import InputError
 
 CLIP_LAYERS = ("q_proj", "k_proj", "v_proj", "out_proj")
-LORA_FILE = "pytorch_lora_weights.safetensors"
+LORA_FILE, KOHYA_FILE = "pytorch_lora_weights.safetensors", "pytorch_lora_weights_kohya.safetensors"
+ADAPTER_KEYS = ("r", "lora_alpha", "target_modules")
+# What a pipeline's save writes into a component's folder, and what a load would read in place of that.
+COMPONENT_FILE = re.compile(
+    r"((scheduler|tokenizer|preprocessor|processor|generation)_)?config\.json|(tokenizer|vocab|added_tokens)\.json"
+    r"|special_tokens_map\.json|merges\.txt|spiece\.model"
+    r"|(diffusion_pytorch_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
+)
 
 
 def make_trainable(family: Family) -> None:
@@ -42,7 +52,18 @@ def make_trainable(family: Family) -> None:
 def adapter_config(family: Family, model: nn.Module) -> dict[str, object]:
     args = family.args
     layers = (args.lora_layers or family.lora_layers) if model is family.denoiser else CLIP_LAYERS
-    return {"r": args.rank, "lora_alpha": args.lora_alpha, "target_modules": list(layers)}
+    if model is family.denoiser and args.lora_blocks:
+        layers = [name for block in args.lora_blocks for name in layers_of_block(model, block, layers)]
+    config = dict(zip(ADAPTER_KEYS, (args.rank, args.lora_alpha, list(layers)), strict=True))
+    return config | ({"use_dora": True} if args.use_dora else {})
+
+
+def layers_of_block(model: nn.Module, block: int, layers: Sequence[str]) -> list[str]:
+    ends = tuple(f".{layer}" for layer in layers)
+    names = [name for name, _ in model.named_modules() if name.startswith(f"transformer_blocks.{block}.")]
+    if not (chosen := [name for name in names if f".{name}".endswith(ends)]):
+        raise InputError(f"--lora_blocks: the denoiser has no transformer_blocks.{block} with a layer to train.")
+    return chosen
 
 
 def trained_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
@@ -85,10 +106,24 @@ def load_weights(family: Family, folder: Path) -> None:
         parameter.copy_(saved[name])
 
 
+def save_kohya(family: Family, folder: Path) -> None:
+    # Those tools know CLIP's layers by the names that they had before transformers 5.
+    weights = {
+        re.sub(r"^(text_encoder(_2)?)\.encoder\.", r"\1.text_model.encoder.", name): weight
+        for name, weight in load_file(folder / LORA_FILE).items()
+    }
+    converted = convert_state_dict_to_kohya(weights)
+    # diffusers writes the rank as alpha, whatever it was.
+    alphas = {name: torch.tensor(float(family.args.lora_alpha)) for name in converted if name.endswith(".alpha")}
+    save_file(converted | alphas, folder / KOHYA_FILE)
+
+
 def save_result(family: Family, folder: Path) -> None:
     """One LoRA file, or a whole pipeline."""
     if family.args.rank:
         save_weights(family, folder)
+        if family.args.output_kohya_format:
+            save_kohya(family, folder)
     else:
         check_weights(family)
         # The frozen parts are read again, because mixed precision has rounded the ones in memory.

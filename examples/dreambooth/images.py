@@ -1,10 +1,12 @@
-"""A flat folder of images, each with an optional caption in a .txt file of the same name."""
+"""Which images there are, and their captions: a flat folder with optional .txt files, or a data set."""
 
+from argparse import Namespace
 from pathlib import Path
 from unicodedata import normalize
 
 from PIL import Image
 
+from examples.common.dataset import CAPTION_COLUMNS, find_column, load_rows, read_files, read_texts
 from examples.common.messages import InputError, read_text, say
 from examples.common.samples import Picture, Sample, View, fit
 from examples.dreambooth.pixels import as_shown
@@ -41,6 +43,21 @@ def find_images(folder: Path, prompt: str | None, weight: float = 1.0) -> list[S
     if strays:
         say(f"Skipping in {folder}: {', '.join(sorted(path.name for path in strays))}")
     return samples
+
+
+def find_dataset_images(args: Namespace) -> list[Sample]:
+    rows, prompt = load_rows(args), args.instance_prompt
+    paths = read_files(args, rows, find_column(rows, "image_column", args.image_column, ("image", "file_name")))
+    if args.caption_column or prompt is None:
+        column = find_column(rows, "caption_column", args.caption_column, CAPTION_COLUMNS)
+        captions = read_texts(args, rows, column, prompt)
+    else:
+        captions = [prompt] * len(paths)
+        for column in set(rows.column_names).intersection(CAPTION_COLUMNS):
+            say(f"Every image gets --instance_prompt. For the data set's own captions, pass --caption_column={column}.")
+    for path in paths:
+        open_image(path)
+    return [Sample(path, caption) for path, caption in zip(paths, captions, strict=True)]
 
 
 def read_image(size: int, view: View) -> Picture:

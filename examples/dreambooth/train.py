@@ -1,8 +1,10 @@
 """Teach SD 1.x, SD 2.x, SDXL, SD3 or Flux a subject from a few images. See README.md, or run with --help."""
 
 import sys
+import uuid
 from argparse import Namespace
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -13,34 +15,58 @@ from tqdm import tqdm
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[2]))  # The examples are not installed with the library.
 
-from examples.common.checkpoints import find_checkpoint
+from examples.common.base_model import source
 from examples.common.family import Family, choose_family
-from examples.common.loop import History, start_processes, train
-from examples.common.messages import InputError, run_script
+from examples.common.folder import require_folder
+from examples.common.loop import History, train
+from examples.common.messages import InputError, explained, run_script, writing_to
+from examples.common.preflight import preflight, start_run
 from examples.common.samples import Sample
 from examples.dreambooth.families import FAMILIES
 from examples.dreambooth.flags import apply_family, parse_flags
-from examples.dreambooth.images import find_images, read_image
+from examples.dreambooth.images import find_dataset_images, find_images, read_image
 
 
-def main(argv: Sequence[str] | None = None) -> History:
-    args = parse_flags(argv)
-    groups = [find_images(args.instance_data_dir, args.instance_prompt)]
-    if not groups[0]:
+def main(argv: Sequence[str] | None = None, rank: int | None = None) -> History:
+    args = parse_flags(argv, rank)
+    with start_run(args) as accelerator:
+        groups = [find_instance_images(args)]
+        missing, samples = 0, len(groups[0])
+        if args.with_prior_preservation:
+            groups.append(find_class_images(args))
+            missing, samples = args.num_class_images - len(groups[1]), max(samples, args.num_class_images)
+        if missing:
+            require_folder(args.class_data_dir)
+        family_class = choose_family(args, FAMILIES)
+        apply_family(args, family_class)
+        replacements = {"vae": load_vae(args)} if args.pretrained_vae_model_name_or_path else {}
+        resume = preflight(args, family_class, samples, accelerator, tuple(replacements))
+
+        family = family_class(args, accelerator.device, **replacements)
+        if missing:
+            with writing_to(args.class_data_dir):
+                generate_class_images(family, missing, accelerator)
+            groups[1] = find_class_images(args)
+        return train(family, groups, partial(read_image, args.resolution), validate, resume, accelerator)
+
+
+def load_vae(args: Namespace) -> AutoencoderKL:
+    name = args.pretrained_vae_model_name_or_path
+    with explained(f"Cannot load --pretrained_vae_model_name_or_path {name}"):
+        vae = AutoencoderKL.from_pretrained(name, cache_dir=args.cache_dir)
+    with suppress(OSError):  # The model need not have a VAE of its own.
+        own = AutoencoderKL.load_config(args.pretrained_model_name_or_path, subfolder="vae", **source(args))
+        if (channels := vae.config.latent_channels) != (needed := own.get("latent_channels", 4)):
+            raise InputError(f"The VAE {name} has {channels} latent channels, and this model needs {needed}.")
+    return vae
+
+
+def find_instance_images(args: Namespace) -> list[Sample]:
+    if args.dataset_name:
+        return find_dataset_images(args)
+    if not (samples := find_images(args.instance_data_dir, args.instance_prompt)):
         raise InputError(f"{args.instance_data_dir} holds no images. Folders inside it are not searched.")
-    if args.with_prior_preservation:
-        groups.append(find_class_images(args))
-    resume = find_checkpoint(args)
-    family_class = choose_family(args, FAMILIES)
-    apply_family(args, family_class)
-
-    accelerator = start_processes(args)
-    vae = args.pretrained_vae_model_name_or_path
-    family = family_class(args, accelerator.device, **({"vae": AutoencoderKL.from_pretrained(vae)} if vae else {}))
-    if args.with_prior_preservation and len(groups[1]) < args.num_class_images:
-        generate_class_images(family, args.num_class_images - len(groups[1]), accelerator)
-        groups[1] = find_class_images(args)
-    return train(family, groups, partial(read_image, args.resolution), validate, resume, accelerator)
+    return samples
 
 
 def find_class_images(args: Namespace) -> list[Sample]:
@@ -56,11 +82,18 @@ def generate_class_images(family: Family, missing: int, accelerator: Accelerator
     paths = {number: args.class_data_dir / f"class-{number:04}.png" for number in range(args.num_class_images)}
     numbers = [number for number, path in paths.items() if not path.exists()][:missing]
     accelerator.wait_for_everyone()  # Every process must have looked before any writes.
-    for number in tqdm(numbers[accelerator.process_index :: accelerator.num_processes], "Generating class images"):
-        image = family.generate(args.class_prompt, torch.Generator().manual_seed(args.seed + number))
-        hidden = paths[number].with_name(f".{paths[number].name}")
-        image.save(hidden)
-        hidden.replace(paths[number])
+    own, size = numbers[accelerator.process_index :: accelerator.num_processes], args.sample_batch_size
+    for start in tqdm(range(0, len(own), size), "Generating class images"):
+        batch = own[start : start + size]
+        generators = [torch.Generator().manual_seed(args.seed + number) for number in batch]
+        for number, image in zip(batch, family.generate_many(args.class_prompt, generators), strict=True):
+            hidden = args.class_data_dir / f".{uuid.uuid4().hex}.png"  # Other runs may share the folder.
+            try:
+                image.save(hidden)
+                if not paths[number].exists():
+                    hidden.replace(paths[number])
+            finally:
+                hidden.unlink(missing_ok=True)
     accelerator.wait_for_everyone()
 
 

@@ -2,17 +2,22 @@
 
 import functools
 import itertools
+import os
 from pathlib import Path
 from typing import NamedTuple
 
+import huggingface_hub
 import pytest
 import torch
+from diffusers import DiffusionPipeline
 
 from examples.cogvideox_lora import make_sample as video_sample
 from examples.cogvideox_lora import train as cogvideox_lora
+from examples.common.messages import InputError
 from examples.common.updates import Updater
 from examples.dreambooth import make_sample as image_sample
 from examples.dreambooth import train as dreambooth
+from tests.examples.mock_hub import MockHub
 
 
 class Run(NamedTuple):
@@ -28,6 +33,43 @@ class Run(NamedTuple):
     @property
     def weights(self):
         return torch.cat([parameter.detach().flatten() for parameter in self.updater.parameters.values()])
+
+
+@pytest.fixture(autouse=True)
+def offline(monkeypatch, tmp_path_factory):
+    """No test sees the developer's logins, or reaches a service."""
+    home = tmp_path_factory.getbasetemp() / "home"
+    for name in ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "WANDB_API_KEY"):
+        monkeypatch.delenv(name, raising=False)
+    for name in ("HF_HUB_OFFLINE", "HF_DATASETS_OFFLINE", "HF_HUB_DISABLE_TELEMETRY"):
+        monkeypatch.setenv(name, "1")
+    for name in ("HF_DATASETS_CACHE", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
+        monkeypatch.setenv(name, str(home / name))
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_TOKEN_PATH", str(home / "token"))
+
+
+@pytest.fixture
+def hub(offline, monkeypatch):
+    with MockHub() as server:
+        constants = huggingface_hub.constants
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, server.url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "ENDPOINT", server.url)
+        monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", server.url)
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setenv("HF_ENDPOINT", server.url)
+        yield server
+
+
+@pytest.fixture
+def datasets(offline, monkeypatch):
+    library = pytest.importorskip("datasets")
+    monkeypatch.setattr(library.config, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(library.config, "HF_DATASETS_CACHE", Path(os.environ["HF_DATASETS_CACHE"]))
+    return library
 
 
 @pytest.fixture(scope="session")
@@ -86,3 +128,21 @@ def train(flags, tmp_path, monkeypatch):
     monkeypatch.setattr(Updater, "update", watched_update)
     yield run
     torch.backends.cuda.matmul.allow_tf32 = False
+
+
+@pytest.fixture
+def refusal(train, monkeypatch):
+    """The one line with which a run stops before it loads the model."""
+
+    def run(name, **changes):
+        with monkeypatch.context() as patch, pytest.raises(InputError) as refused:
+            patch.setattr(DiffusionPipeline, "from_pretrained", lambda *_, **__: pytest.fail("the model was loaded"))
+            train(name, **changes)
+        assert "\n" not in str(refused.value)
+        return str(refused.value)
+
+    return run
+
+
+def contents(folder):
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}

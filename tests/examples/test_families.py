@@ -10,6 +10,7 @@ from diffusers import DDPMScheduler, DiffusionPipeline
 from diffusers.training_utils import compute_snr
 
 from examples.common.updates import Updater
+from examples.dreambooth import make_sample
 
 IMAGE_FAMILIES, VIDEO_FAMILIES = ["sd", "sdxl", "sd3", "flux"], ["2b", "5b", "1.5"]
 LORA = {"rank": 4, "lora_alpha": 12, "learning_rate": 5e-3}
@@ -43,7 +44,9 @@ def generate(pipe, name, **options):
     [(name, {"train_text_encoder": True}) for name in IMAGE_FAMILIES]
     + [(name, {"train_text_encoder": True, **LORA}) for name in IMAGE_FAMILIES]
     + [(name, LORA) for name in VIDEO_FAMILIES]
-    + [("sd", {"lora_layers": "attn2.to_v, conv1", "lora_dropout": 0.1, **LORA})],
+    + [("sd", {"lora_layers": "attn2.to_v, conv1", "lora_dropout": 0.1, **LORA})]
+    + [("sdxl", {"use_dora": True, "train_text_encoder": True, **LORA})]
+    + [("sd3", {"use_dora": True, "lora_blocks": "0", **LORA})],
     ids=lambda value: value if isinstance(value, str) else "-".join(value),
 )
 def test_loss_falls_and_stock_diffusers_reproduces_the_result(name, options, train, model, device, monkeypatch):
@@ -155,6 +158,25 @@ def test_latents_are_the_shifted_and_scaled_sample(name, shift, scale, train):
     mean = torch.randn_like(batch.moments.chunk(2, 1)[0])
     family.losses = lambda latents, *_: (latents - (mean - shift) * scale).abs().max()
     assert family(batch._replace(moments=torch.cat([mean, torch.full_like(mean, -30)], 1))) < 1e-5
+
+
+@pytest.mark.parametrize("name", ["sdxl", "sd"])
+def test_the_pipeline_undoes_the_normalisation_of_training(name, train, tmp_path, capsys):
+    """Of these pipelines, only SDXL's applies a VAE's statistics."""
+    make_sample.vae(latents_mean=[1, -2, 3, 0.5], latents_std=[2, 0.5, 4, 8]).save_pretrained(tmp_path / "vae")
+    run = train(name, max_train_steps=1, rank=2, pretrained_vae_model_name_or_path=tmp_path / "vae")
+    assert ("ignores its VAE's latents_mean" in capsys.readouterr().out) == (name == "sd")
+    family, batch, seen = run.family, run.batches[0], []
+    mean = torch.randn_like(batch.moments.chunk(2, 1)[0])
+    family.losses = lambda latents, *_: seen.append(latents) or latents.sum()
+    family(batch._replace(moments=torch.cat([mean, torch.full_like(mean, -30)], 1)))
+
+    decode = family.pipe.vae.decode
+    family.pipe.vae.decode = lambda latents, **options: seen.append(latents) or decode(latents, **options)
+    with family.generating():
+        size = {"height": 32, "width": 32, "num_inference_steps": 1}
+        family.pipe("a ball", callback_on_step_end=lambda *_: {"latents": seen[0]}, **size)
+    torch.testing.assert_close(seen[1], mean)
 
 
 @pytest.mark.parametrize("name", [*IMAGE_FAMILIES, "5b"])

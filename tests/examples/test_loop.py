@@ -1,10 +1,12 @@
 """Resuming, checkpoints, NaN and mixed precision."""
 
 import os
+import re
 import shutil
 
 import pytest
 import torch
+from diffusers import DiffusionPipeline
 from safetensors.torch import load_file
 
 from examples.common.messages import InputError
@@ -31,6 +33,8 @@ def saved(folder):
         ("sdxl", {"train_batch_size": 2, "rank": 2, "lora_dropout": 0.2, "train_text_encoder": True}),
         ("sd3", {"train_batch_size": 2, "mixed_precision": "fp16", "cache_latents": True, **VALIDATION}),
         ("1.5", {"train_batch_size": 2, "video_reshape_mode": "random", "dataloader_num_workers": 1, **VALIDATION}),
+        ("flux", {"optimizer": "adam", "rank": 2, "use_dora": True}),
+        ("flux", {"optimizer": "adam", "use_8bit_adam": True}),
     ],
 )
 def test_a_run_resumed_in_the_middle_of_an_epoch_ends_on_the_same_weights(name, options, train):
@@ -39,6 +43,51 @@ def test_a_run_resumed_in_the_middle_of_an_epoch_ends_on_the_same_weights(name, 
     resumed = train(name, resume_from_checkpoint=whole.output / "checkpoint-2", **options)
     assert len(resumed.history) == 2
     assert torch.equal(resumed.weights, whole.weights)
+
+
+@exact
+@pytest.mark.parametrize("options", [{"rank": 2, "train_text_encoder": True}, {"mixed_precision": "fp16"}])
+def test_prodigy_resumes_with_the_step_size_that_it_had_found(options, train):
+    pytest.importorskip("prodigyopt")
+    options = {"optimizer": "prodigy", "learning_rate": 30, "max_train_steps": 7, "checkpointing_steps": 5, **options}
+    whole = train("flux", **options)
+    assert torch.load(whole.output / "checkpoint-5" / "optimizer.pt")["estimates"]["d"] > 2e-6  # It starts at 1e-6.
+    resumed = train("flux", resume_from_checkpoint=whole.output / "checkpoint-5", **options)
+    assert len(resumed.history) == 2
+    assert torch.equal(resumed.weights, whole.weights)
+
+
+def test_a_resume_names_what_differs(train, data, tmp_path, capsys):
+    images = shutil.copytree(data / "images", tmp_path / "images")
+    options = {"rank": 2, "checkpointing_steps": 2, "output_dir": tmp_path / "out", "instance_data_dir": images}
+    train("sd", **options)
+
+    def differences(**changes):
+        capsys.readouterr()
+        train("sd", resume_from_checkpoint="latest", **options | changes)
+        return re.findall(r"differs from that of checkpoint-2: (.*) was (.*), and is (.*)\.", capsys.readouterr().out)
+
+    assert differences() == []
+    *flags, captions = differences(instance_prompt="a cube", seed=3)
+    assert flags == [("--seed", "0", "3"), ("--instance_prompt", "'a sks ball'", "'a cube'")]
+    assert captions[0] == "the set of training captions"
+    shutil.copy(images / "red.png", images / "blue.png")
+    assert [name for name, *_ in differences()] == ["the set of training files"]
+
+
+def test_a_resume_refuses_other_base_weights_wherever_they_lie(train, refusal, model, tmp_path):
+    options = {"rank": 2, "checkpointing_steps": 2, "output_dir": tmp_path / "out", "resume_from_checkpoint": "latest"}
+    train("sd", **options)
+    assert "--optimizer adamw, and this run has adam" in refusal("sd", optimizer="adam", **options)
+
+    pipe = DiffusionPipeline.from_pretrained(model("sd")).to(torch.float16)
+    options |= {"pretrained_model_name_or_path": tmp_path / "base", "variant": "fp16", "max_train_steps": 3}
+    pipe.save_pretrained(tmp_path / "base", variant="fp16", max_shard_size="50KB")
+    assert len(train("sd", mixed_precision="bf16", **options).history) == 1
+
+    pipe.unet.conv_out.weight.data[-1, -1] *= 1.01
+    pipe.save_pretrained(tmp_path / "base", variant="fp16", max_shard_size="50KB")
+    assert refusal("sd", **options).endswith("that has other weights in unet.")
 
 
 def test_an_epoch_shows_every_sample_once_and_the_next_one_reorders_them(train, data):

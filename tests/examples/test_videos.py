@@ -124,7 +124,7 @@ def still_clip(path, frame, display=None, title=None, codec="libx264", **tags):
             stream.set_display_rotation(*display)
         if title:
             container.metadata["title"] = stream.metadata["handler_name"] = title
-        for frame.pts in range(9):  # noqa: B020
+        for frame.pts in range(9):
             container.mux(stream.encode(frame))
         container.mux(stream.encode())
     return path

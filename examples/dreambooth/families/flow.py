@@ -41,12 +41,15 @@ class Flow(Family):
         return weights * mean_square(prediction.float() - (noise - latents))
 
     def generate(self, prompt: str, generator: torch.Generator) -> Image:
+        return self.generate_many(prompt, [generator])[0]
+
+    def generate_many(self, prompt: str, generators: list[torch.Generator]) -> list[Image]:
         args = self.args
         return self.pipe(
-            prompt,
+            [prompt] * len(generators),
             height=args.resolution,
             width=args.resolution,
             num_inference_steps=args.num_inference_steps,
             max_sequence_length=args.max_sequence_length,
-            generator=generator,
-        ).images[0]
+            generator=generators,
+        ).images

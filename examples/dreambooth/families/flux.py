@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from examples.common.family import Text
-from examples.common.flags import refuse
+from examples.common.flags import ignore
 from examples.dreambooth.families.flow import Flow
 
 
@@ -29,7 +29,7 @@ class Flux(Flow):
     def __init__(self, args: Namespace, device: torch.device, **components: nn.Module) -> None:
         super().__init__(args, device, **components)
         if not self.denoiser.config.guidance_embeds:
-            refuse(args, "on a model without guidance_embeds, such as FLUX.1-schnell", "guidance_scale")
+            ignore(args, "on a model without guidance_embeds, such as FLUX.1-schnell", "guidance_scale")
         if args.attention == "stock":
             for block in self.denoiser.single_transformer_blocks:
                 block.attn.register_forward_hook(_pack_gradient)

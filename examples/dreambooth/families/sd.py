@@ -53,5 +53,8 @@ class SD(Family):
         return losses * (snr.clamp(max=gamma) / (snr + 1) if predicts_velocity else (gamma / snr).clamp(max=1))
 
     def generate(self, prompt: str, generator: torch.Generator) -> Image:
-        size, steps = self.args.resolution, self.args.num_inference_steps
-        return self.pipe(prompt, height=size, width=size, num_inference_steps=steps, generator=generator).images[0]
+        return self.generate_many(prompt, [generator])[0]
+
+    def generate_many(self, prompt: str, generators: list[torch.Generator]) -> list[Image]:
+        size, steps, prompts = self.args.resolution, self.args.num_inference_steps, [prompt] * len(generators)
+        return self.pipe(prompts, height=size, width=size, num_inference_steps=steps, generator=generators).images

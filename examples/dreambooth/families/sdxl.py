@@ -10,8 +10,9 @@ from examples.dreambooth.families.sd import SD
 class SDXL(SD):
     clip_names = ("text_encoder", "text_encoder_2")
     float32_vae = True
+    normalised_latents = True
     left_out = {}
-    defaults = SD.defaults | {"resolution": 1024}
+    defaults = SD.defaults | {"resolution": 1024, "output_kohya_format": False}
 
     def embed(self, captions: list[str]) -> Text:
         states, _, pooled, _ = self.pipe.encode_prompt(captions, device=self.device, do_classifier_free_guidance=False)

@@ -1,0 +1,89 @@
+"""--dataset_name: the rows of a data set as files with captions, for the same readers that a folder has."""
+
+import os
+from argparse import Namespace
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+from unicodedata import normalize
+
+from examples.common.folder import DATA
+from examples.common.messages import InputError, explained, say
+
+CAPTION_COLUMNS = ("text", "caption", "prompt")
+TABLES = ("metadata.csv", "metadata.jsonl")
+
+
+def load_rows(args: Namespace) -> Any:
+    """The training split, with nothing decoded: `datasets` would not show the media as a viewer does."""
+    import datasets
+
+    name, options = args.dataset_name, {}
+    tables = [table for table in TABLES if os.path.isfile(os.path.join(name, table))]
+    if tables and not args.dataset_config_name:
+        # Left to guess, `datasets` takes .txt captions for the data, and words in file names for splits.
+        options["data_files"] = tables[0]
+    with explained(f"Cannot load --dataset_name {name}"):
+        cache = args.cache_dir and str(args.cache_dir)
+        splits = datasets.load_dataset(name, args.dataset_config_name, cache_dir=cache, **options)
+    if "train" not in splits and len(splits) != 1:
+        raise InputError(f"{name} has no split called train. It has {', '.join(splits)}.")
+    split = "train" if "train" in splits else next(iter(splits))
+    if not len(splits[split]):
+        raise InputError(f"{name} has no rows.")
+    say(f"Reading {len(splits[split])} rows of {name}, from the split {split}.")
+    return splits[split].with_format("arrow")
+
+
+def find_column(rows: Any, flag: str, given: str | None, usual: Sequence[str]) -> str:
+    """`datasets` shows a table's `file_name` as `image` or `video`, and its `X_file_name` as `X`. Either name does."""
+    names = [given, f"{given}_file_name"] if given else []
+    if given is None or (given in usual and "file_name" in usual):
+        names += usual
+    columns = {column.strip().lower(): column for column in rows.column_names}
+    for name in names:
+        if name in rows.column_names or name.lower() in columns:
+            return name if name in rows.column_names else columns[name.lower()]
+    wanted = given or " or ".join(usual)
+    raise InputError(f"The data set has no column {wanted}. Pass --{flag} with one of {rows.column_names}.")
+
+
+def read_files(args: Namespace, rows: Any, column: str, root: Path | None = None) -> list[Path]:
+    """Relative paths start at `root` or at the data set's folder. Embedded files are unpacked for this run."""
+    roots = [folder for folder in (root, Path(args.dataset_name)) if folder and folder.is_dir()]
+    unpacked = args.output_dir / DATA / os.environ.get("RANK", "0")
+    paths = []
+    for number, row in enumerate(rows, 1):
+        (cell,) = row[column].to_pylist()
+        name, content = (cell.get("path"), cell.get("bytes")) if isinstance(cell, dict) else (cell, None)
+        if isinstance(cell, bytes):
+            name, content = None, cell
+        if content:
+            unpacked.mkdir(parents=True, exist_ok=True)
+            paths.append(unpacked / f"row-{number}{Path(name or '').suffix[:8]}")
+            paths[-1].write_bytes(content)
+        elif path := next(filter(None, (locate(folder, str(name)) for folder in roots or [Path()])), None):
+            paths.append(path)
+        else:
+            where = " or ".join(map(str, roots)) or "the current folder"
+            raise InputError(f"{args.dataset_name}, row {number}, column {column}: {name!r} is not a file in {where}.")
+    return paths
+
+
+def read_texts(args: Namespace, rows: Any, column: str, default: str | None = None) -> list[str]:
+    captions = []
+    for number, cell in enumerate(rows.select_columns(column)[:][column].to_pylist(), 1):
+        if not isinstance(cell, str | None):
+            raise InputError(f"{args.dataset_name}, row {number}: the column {column} does not hold text.")
+        if (caption := " ".join((cell or "").split()) or default) is None:
+            raise InputError(f"{args.dataset_name}, row {number} has no caption in the column {column}.")
+        captions.append(caption)
+    return captions
+
+
+def locate(root: Path, name: str) -> Path | None:
+    # Windows writes backslashes, and its "Copy as path" adds quotes. macOS stores an accent apart from its letter.
+    name = name.strip().strip('"').replace("\\", "/")
+    spellings = name, normalize("NFC", name), normalize("NFD", name)
+    # Unlike Path.is_file, this does not raise at a name that is too long, as a caption in the wrong list is.
+    return next((root / spelling for spelling in spellings if os.path.isfile(root / spelling)), None)
