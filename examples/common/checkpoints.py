@@ -43,12 +43,13 @@ def read_manifest(checkpoint: Path) -> dict[str, Any] | None:
     return manifest if whole else None
 
 
-def own_files(checkpoint: Path) -> list[str]:
-    """What this script wrote there, by its path in the output folder. A copy under another name is the user's."""
+def own_files(checkpoint: Path) -> dict[str, int]:
+    """What this script wrote there: sizes by path in the output folder. A copy under another name is the user's."""
     manifest = parse_manifest(checkpoint)
     if manifest is None or checkpoint.name != f"checkpoint-{manifest['step']}" or checkpoint.is_symlink():
-        return []
-    return [f"{checkpoint.name}/{name}" for name in [*manifest["sizes"], MANIFEST]]
+        return {}
+    sizes = manifest["sizes"] | {MANIFEST: (checkpoint / MANIFEST).stat().st_size}
+    return {f"{checkpoint.name}/{name}": size for name, size in sizes.items()}
 
 
 def complete_checkpoints(output_dir: Path) -> dict[Path, int]:
@@ -80,7 +81,10 @@ def is_checkpoint_file(name: str) -> bool:
 def save_checkpoint(family: Family, updater: Updater, step: int, run: dict[str, Any] | None = None) -> None:
     args, name = family.args, f"checkpoint-{step}"
     serial = max(complete_checkpoints(args.output_dir).values(), default=0) + 1
-    with atomically(args.output_dir, own_files(args.output_dir / name), index=f"{name}/{MANIFEST}") as scratch:
+    # A file of another size is damaged, or else the user's work, and is moved aside.
+    listed = {args.output_dir / file: (file, size) for file, size in own_files(args.output_dir / name).items()}
+    intact = [file for path, (file, size) in listed.items() if path.is_file() and path.stat().st_size == size]
+    with atomically(args.output_dir, intact, index=f"{name}/{MANIFEST}") as scratch:
         folder = scratch / name
         save_weights(family, folder)
         with (folder / OPTIMIZER).open("wb") as file:  # Given a path, torch would not say why a write failed.

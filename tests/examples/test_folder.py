@@ -127,6 +127,14 @@ def test_the_limit_spares_copies_of_checkpoints_and_notes_in_them(train, out):
     assert [(out / f"checkpoint-{step}").exists() for step in (2, 3, 4)] == [False, True, True]
 
 
+def test_a_file_that_was_changed_in_a_checkpoint_is_moved_aside(train, out):
+    options = {"rank": 2, "output_dir": out, "checkpointing_steps": 1, "max_train_steps": 1}
+    train("sd", **options)
+    mine = write(out, {f"checkpoint-1/{LORA}": b"mine"})
+    train("sd", **options)
+    assert contents(out / "previous") == mine and load_file(out / "checkpoint-1" / LORA)
+
+
 def kill_at(patch, moment, when=lambda: True):
     """Make that rename or deletion, counted from 0, and all later ones, fail as if the process were gone."""
     count = itertools.count()
