@@ -1,5 +1,6 @@
 """What the base model's index and files tell, before any of it is loaded."""
 
+import os
 import re
 from argparse import Namespace
 from pathlib import Path
@@ -17,9 +18,16 @@ def source(args: Namespace) -> dict[str, Any]:
     return {"revision": args.revision, "cache_dir": args.cache_dir}
 
 
+def require_if_path(name: str) -> None:
+    """diffusers would look for a missing folder on the Hub, and blame the connection."""
+    if os.path.isabs(name) or name.startswith("."):
+        os.stat(name)
+
+
 def read_index(args: Namespace) -> dict[str, Any]:
     name = args.pretrained_model_name_or_path
     with explained(f"{name} is neither a pipeline's folder nor its name on the Hub"):
+        require_if_path(name)
         return DiffusionPipeline.load_config(name, **source(args))
 
 

@@ -8,31 +8,39 @@ from typing import Any
 from unicodedata import normalize
 
 from examples.common.folder import DATA
-from examples.common.messages import InputError, explained, say
+from examples.common.messages import InputError, explained, read_text, say
 
 CAPTION_COLUMNS = ("text", "caption", "prompt")
-TABLES = ("metadata.csv", "metadata.jsonl")
 
 
 def load_rows(args: Namespace) -> Any:
     """The training split, with nothing decoded: `datasets` would not show the media as a viewer does."""
     import datasets
 
-    name, options = args.dataset_name, {}
-    tables = [table for table in TABLES if os.path.isfile(os.path.join(name, table))]
-    if tables and not args.dataset_config_name:
-        # Left to guess, `datasets` takes .txt captions for the data, and words in file names for splits.
-        options["data_files"] = tables[0]
+    name, options = args.dataset_name, {} if args.dataset_config_name else table_options(Path(args.dataset_name))
     with explained(f"Cannot load --dataset_name {name}"):
         cache = args.cache_dir and str(args.cache_dir)
         splits = datasets.load_dataset(name, args.dataset_config_name, cache_dir=cache, **options)
     if "train" not in splits and len(splits) != 1:
         raise InputError(f"{name} has no split called train. It has {', '.join(splits)}.")
     split = "train" if "train" in splits else next(iter(splits))
-    if not len(splits[split]):
+    rows = splits[split].with_format("arrow")
+    if "sep" in options:
+        if "__index_level_0__" in rows.column_names:  # pandas has shifted the cells, to fit them under the header.
+            raise InputError(f"The table of {name} has more cells than columns. Put its captions in quotes.")
+        # A spreadsheet writes an empty row as its delimiters.
+        rows = rows.select([number for number, row in enumerate(rows[:].to_pylist()) if any(row.values())])
+    if not len(rows):
         raise InputError(f"{name} has no rows.")
-    say(f"Reading {len(splits[split])} rows of {name}, from the split {split}.")
-    return splits[split].with_format("arrow")
+    say(f"Reading {len(rows)} rows of {name}, from the split {split}.")
+    return rows
+
+
+def table_options(folder: Path) -> dict[str, str]:
+    """Left to guess, `datasets` takes .txt captions for the data, and words in file names for splits."""
+    if os.path.isfile(table := folder / "metadata.csv"):
+        return {"data_files": table.name, "sep": max(",;\t", key=read_text(table).lstrip().partition("\n")[0].count)}
+    return {"data_files": "metadata.jsonl"} if os.path.isfile(folder / "metadata.jsonl") else {}
 
 
 def find_column(rows: Any, flag: str, given: str | None, usual: Sequence[str]) -> str:

@@ -165,8 +165,6 @@ def parse(parser: ArgumentParser, argv: Sequence[str] | None) -> Namespace:
         refuse(args, "without --rank, and the whole model would be trained", *lora_flags)
     if args.mixed_precision == "fp8":
         raise InputError("--mixed_precision fp8 is not supported. Choose no, fp16 or bf16.")
-    if args.output_dir.is_file():
-        raise InputError(f"--output_dir {args.output_dir} is a file.")
     notice_idle_flags(args)
 
     prodigy = args.optimizer == "prodigy"

@@ -1,6 +1,7 @@
 """What a run tells its user. Imports nothing heavy."""
 
 import errno
+import io
 import os
 import re
 import sys
@@ -75,6 +76,8 @@ def writing_to(folder: Path) -> Iterator[None]:
 
 def run_script(main: Callable[[], object]) -> None:
     """End with the message alone where a traceback would tell the user nothing more."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A notice may quote a prompt that the log's encoding lacks.
+        sys.stdout.reconfigure(errors="backslashreplace")
     # TensorBoard's writer thread prints a full disk's traceback, and hands the error to the main thread as well.
     report = threading.excepthook
     threading.excepthook = lambda failure: None if disk_error(failure.exc_value) else report(failure)

@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[2]))  # The examples are not installed with the library.
 
-from examples.common.base_model import source
+from examples.common.base_model import require_if_path, source
 from examples.common.family import Family, choose_family
 from examples.common.folder import require_folder
 from examples.common.loop import History, train
@@ -53,6 +53,7 @@ def main(argv: Sequence[str] | None = None, rank: int | None = None) -> History:
 def load_vae(args: Namespace) -> AutoencoderKL:
     name = args.pretrained_vae_model_name_or_path
     with explained(f"Cannot load --pretrained_vae_model_name_or_path {name}"):
+        require_if_path(name)
         vae = AutoencoderKL.from_pretrained(name, cache_dir=args.cache_dir)
     with suppress(OSError):  # The model need not have a VAE of its own.
         own = AutoencoderKL.load_config(args.pretrained_model_name_or_path, subfolder="vae", **source(args))

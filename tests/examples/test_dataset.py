@@ -78,6 +78,15 @@ def test_videos_lie_beside_the_table_or_in_the_data_root(table, header, beside, 
     assert read_dataset(args) == [((root or folder) / "red.mp4", "a ball, red")]
 
 
+def test_a_table_from_a_spreadsheet(data, flags, refusal, tmp_path):
+    (folder := tmp_path / "set").mkdir()
+    (folder / "metadata.csv").write_text("\ufefftext;video\r\n;\r\nun café, noir;red.mp4\r\n;\r\n", "utf-8", newline="")
+    args = cogvideox_lora.parse_flags(flags("2b", dataset_name=folder))
+    assert read_dataset(args) == [(data / "videos" / "red.mp4", "un café, noir")]
+    (folder / "metadata.csv").write_text("text,video\na ball, red,red.mp4\n")
+    assert "has more cells than columns" in refusal("2b", dataset_name=folder)
+
+
 @pytest.mark.parametrize(
     ("row", "options", "message"),
     [

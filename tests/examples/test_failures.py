@@ -1,16 +1,18 @@
 """What goes wrong around a run ends it with one line that names the cause."""
 
 import errno
+import io
 import json
 import os
 import shutil
 import signal
+import sys
 from contextlib import contextmanager
 
 import pytest
 
 from examples.common import loop
-from examples.common.messages import run_script
+from examples.common.messages import run_script, say
 from examples.dreambooth import make_sample
 from tests.examples.conftest import contents
 
@@ -61,6 +63,7 @@ def test_a_wrong_variant_or_vae(refusal, model, tmp_path):
     for path in (tmp_path / "absent", model("sd"), model("sd") / "unet", "test-org/absent"):
         line = refusal("sd", pretrained_vae_model_name_or_path=path)
         assert line.startswith(f"Cannot load --pretrained_vae_model_name_or_path {path}: ")
+    assert "No such file" in refusal("sd", pretrained_vae_model_name_or_path=tmp_path / "absent")
     make_sample.vae(latent_channels=16).save_pretrained(tmp_path / "vae")
     assert "has 16 latent channels" in refusal("sd", pretrained_vae_model_name_or_path=tmp_path / "vae")
 
@@ -97,7 +100,8 @@ def files_of_at_most(size):
     [(0.001, {}), (0.5, {}), (1.5, {"checkpointing_steps": 1})],
     ids=["cache", "weights", "optimizer"],
 )
-def test_a_disk_that_fills_up_keeps_the_last_result(room, options, train, last_line, tmp_path, capsys):
+def test_a_disk_that_fills_up_keeps_the_last_result(room, options, train, last_line, capsys):
+    """capsys keeps the log in memory, where the limit does not reach it."""
     before = contents(out := train("sd", max_train_steps=1).output)
     with files_of_at_most(int(room * max(map(len, before.values())))):
         line = last_line("sd", output_dir=out, **options)
@@ -113,3 +117,9 @@ def test_a_disk_with_no_room_for_the_result_is_found_before_training(train, last
     assert "See --checkpoints_total_limit" in capsys.readouterr().out
     monkeypatch.setattr(loop, "feed", lambda *_: pytest.fail("training began"))
     assert "No space for the result" in last_line("sd", rank=5)
+
+
+def test_a_notice_that_the_log_cannot_encode_stops_nothing(monkeypatch):
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(log := io.BytesIO(), "ascii", write_through=True))
+    run_script(lambda: say("un café"))
+    assert log.getvalue().strip() == b"un caf\\xe9"

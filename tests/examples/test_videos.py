@@ -193,6 +193,13 @@ def test_hlg_in_bt2020_is_converted(read, tmp_path, capsys):
     assert capsys.readouterr().out.count("hdr.mkv is HDR") == 1
 
 
+def test_display_p3_is_converted(read, tmp_path):
+    tags = {"color_primaries": ColorPrimaries.SMPTE432, "color_trc": ColorTrc.IEC61966_2_1}
+    frame = av.VideoFrame.from_image(Image.new("RGB", (48, 32), (211, 55, 44)))
+    path = still_clip(tmp_path / "p3.mkv", frame, codec="ffv1", pix_fmt="bgr0", **tags)
+    np.testing.assert_allclose(read(path)[0, 16, 24], (230, 30, 30), atol=4)
+
+
 @pytest.mark.parametrize(
     ("tags", "notice"),
     [
