@@ -1,13 +1,15 @@
-"""A flat folder of images, each with an optional caption in a .txt file of the same name."""
+"""Which images there are, and their captions: a flat folder with optional .txt files, or a data set."""
 
+from argparse import Namespace
 from pathlib import Path
 from unicodedata import normalize
 
-import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 
+from examples.common.dataset import CAPTION_COLUMNS, find_column, load_rows, read_files, read_texts
 from examples.common.messages import InputError, read_text, say
 from examples.common.samples import Picture, Sample, View, fit
+from examples.dreambooth.pixels import as_shown
 
 HEIC = {".heic", ".heif"}
 # Pillow's own list would take in PDF and HDF5 files. HEIC is here to be refused, not passed over.
@@ -15,19 +17,10 @@ SUFFIXES = {".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".png", ".ppm", "
 
 
 def open_image(path: Path) -> Image.Image:
-    """The picture as a viewer shows it: upright, 8-bit RGB, and white where it is transparent."""
+    """The picture as a viewer shows it: upright, 8-bit sRGB, and white where it is transparent."""
     if path.suffix.lower() in HEIC:
         raise InputError(f"{path} is a HEIC image, which Pillow cannot read. Export it as JPEG or PNG.")
-    try:
-        with Image.open(path) as file:
-            image = ImageOps.exif_transpose(file)
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise InputError(f"{path} is not a readable image: {error}") from error
-    if image.mode == "F":
-        raise InputError(f"{path} has floating-point pixels, with no set white. Export it with 8 or 16 bits.")
-    if image.mode.startswith("I"):  # 16-bit grey, which Pillow's conversion would clip to white.
-        image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
-    return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
+    return as_shown(path, lambda notice: say(f"{path} {notice}."))
 
 
 def find_images(folder: Path, prompt: str | None, weight: float = 1.0) -> list[Sample]:
@@ -52,5 +45,21 @@ def find_images(folder: Path, prompt: str | None, weight: float = 1.0) -> list[S
     return samples
 
 
+def find_dataset_images(args: Namespace) -> list[Sample]:
+    rows, prompt = load_rows(args), args.instance_prompt
+    paths = read_files(args, rows, find_column(rows, "image_column", args.image_column, ("image", "file_name")))
+    if args.caption_column or prompt is None:
+        column = find_column(rows, "caption_column", args.caption_column, CAPTION_COLUMNS)
+        captions = read_texts(args, rows, column, prompt)
+    else:
+        captions = [prompt] * len(paths)
+        for column in set(rows.column_names).intersection(CAPTION_COLUMNS):
+            say(f"Every image gets --instance_prompt. For the data set's own captions, pass --caption_column={column}.")
+    for path in paths:
+        open_image(path)
+    return [Sample(path, caption) for path, caption in zip(paths, captions, strict=True)]
+
+
 def read_image(size: int, view: View) -> Picture:
-    return fit(open_image(view.sample.path), size, size, view)
+    image = as_shown(view.sample.path, lambda _: None)  # Its notices were given when it was found.
+    return fit(image, size, size, view)
