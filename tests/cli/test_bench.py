@@ -16,9 +16,11 @@ from attnproc.cli.bench.results import Results, row
 from attnproc.cli.bench.timing import Stopwatch
 from attnproc.cli.models import MODELS
 from attnproc.cli.shapes import SHAPES, Shape, exact_head, head_error
+from attnproc.runtime import racing
+from tests.conftest import ARCHITECTURE
 
 ON_GPU = torch.cuda.is_available()
-DTYPE, TOLERANCE = ("bf16", 3e-2) if ON_GPU else ("fp32", 1e-5)
+DTYPE, TOLERANCE = ("fp16" if ARCHITECTURE == 75 else "bf16", 3e-2) if ON_GPU else ("fp32", 1e-5)
 QUICK = ["--seconds", "0.001"]
 
 
@@ -70,7 +72,7 @@ def test_a_rival_that_cannot_serve_is_no_failure(measure):
 
 
 def test_a_result_that_is_not_finite_gets_no_time(tiny, monkeypatch, device):
-    monkeypatch.setattr(kernels, "attention", lambda q, k, v, mask: q * torch.nan)
+    monkeypatch.setattr(kernels, "attention", lambda q, k, v, **_: q * torch.nan)
     record = bench.measure(Case("forward", "sdxl-cross", DTYPE, "sdpa"), Stopwatch(device, 0.001))
     assert "not finite" in record["failed"] and "speedup" not in record
 
@@ -187,10 +189,20 @@ def test_selection():
         Case("step", "flux", "fp16", "stock"),
     ]
     full = select([*SECTIONS], [], [], [], full=True)
-    assert {case.section for case in full} == set(SECTIONS)
+    assert {case.section for case in full} == set(SECTIONS) - {"fastest", "fastest-both"}
     uses = [(case.name.split("-")[0], case.dtype) for case in full if case.section in ("step", "compiled", "lora")]
     builds = [use for use, previous in zip(uses, [None, *uses], strict=False) if use != previous]
     assert len(builds) == len(set(builds))
+
+
+@pytest.mark.parametrize("section", ["fastest", "fastest-both"])
+def test_torchs_kernel_is_not_shown_as_ours(tiny, monkeypatch, capsys, section):
+    def torch_wins(entrants, device):
+        return {name: 1.0 if name.startswith("torch") else 2.0 for name in entrants}
+
+    monkeypatch.setattr(racing, "_race", torch_wins)
+    assert main(["bench", section, "--only", "sdxl-cross", "--seconds", "0.001"]) == 0
+    assert capsys.readouterr().out.rstrip().endswith("  torch (not ours)")
 
 
 def run_cpu(path, *more):
@@ -278,6 +290,7 @@ def test_bad_arguments_are_named(monkeypatch, capsys, arguments, cause):
 @pytest.mark.parametrize(("gpu", "sections"), [(True, {"forward", "backward", "step"}), (False, {"cpu"})])
 def test_the_default_suits_the_machine(monkeypatch, capsys, gpu, sections):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: gpu)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
     assert main(["bench", "--list"]) == 0
     assert {line.split()[0] for line in capsys.readouterr().out.splitlines()} == sections
 

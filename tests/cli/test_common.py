@@ -24,6 +24,6 @@ def test_an_absent_triton_is_reported(monkeypatch):
 
 
 def test_a_card_without_bfloat16_gets_float16(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: including_emulation)
+    monkeypatch.setattr(common.cards, "architecture", lambda device: 75)
     assert common.half_dtype(torch.device("cuda"), torch.bfloat16) == torch.float16
     assert common.half_dtype(torch.device("cpu"), torch.bfloat16) == torch.float32

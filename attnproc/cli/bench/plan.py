@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from attnproc.cli.bench import kernels, steps
-from attnproc.cli.common import DTYPES, UsageError, half_dtype
+from attnproc.cli.common import DTYPES, UsageError, best_device, half_dtype
 from attnproc.cli.models import MODELS
 from attnproc.cli.shapes import SHAPES
 
@@ -103,10 +103,10 @@ def _product(
 
 
 def _usual_dtype(section: str) -> str:
-    if section == "cpu" or (section in ON_ANY_DEVICE and not torch.cuda.is_available()):
+    device = best_device()
+    if section == "cpu" or (section in ON_ANY_DEVICE and device.type != "cuda"):
         return "fp32"
-    lacks_bf16 = torch.cuda.is_available() and half_dtype(torch.device("cuda"), torch.bfloat16) == torch.float16
-    return "fp16" if lacks_bf16 else "bf16"
+    return "fp16" if half_dtype(device, torch.bfloat16) == torch.float16 else "bf16"
 
 
 def _is_published(case: Case) -> bool:
