@@ -31,6 +31,9 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU of compute capability 9.0")
     if item.get_closest_marker("mma") and ARCHITECTURE not in TABLES:
         pytest.skip("needs a GPU of compute capability 7.5, 8.x or 12.0, or a newer one and ATTNPROC_AS_CARD")
+    parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
+    if ARCHITECTURE == 75 and any(value is torch.bfloat16 for value in parameters):
+        pytest.skip("needs a GPU with bfloat16")
 
 
 @pytest.hookimpl(wrapper=True)
@@ -71,6 +74,14 @@ def set_threads():
     threads = torch.get_num_threads()
     yield torch.set_num_threads
     torch.set_num_threads(threads)
+
+
+@pytest.fixture(autouse=True)
+def stock_of_the_card():
+    from attnproc.cli.common import as_stock_would
+
+    with as_stock_would(torch.device("cuda" if torch.cuda.is_available() else "cpu")):
+        yield
 
 
 @pytest.fixture(autouse=True)
