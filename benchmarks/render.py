@@ -21,7 +21,7 @@ ROOT = Path(__file__).resolve().parent.parent
 RESULTS = Path("benchmarks/h100.json")
 PROFILES = Path("benchmarks/h100-profiles.json")
 STAND_INS = {card: Path(f"benchmarks/h100-as-{card}.json") for card in ("sm86", "sm75")}
-CPU = Path("benchmarks/cpu.json")
+CPU = Path("benchmarks/cpu-fastest.json")
 PAGES = (Path("README.md"), Path("docs/benchmarks.md"), Path("docs/hardware.md"))
 CHART = Path("docs/speedup.svg")
 
