@@ -69,7 +69,7 @@ def candidates(entry: Entry, card: Any) -> Iterator[Tiles]:
     """Each shape of tile that may fit, with as much as may fit in registers, and with one piece less."""
     few_keys, forward = entry.problem.few_keys, entry.launch == "forward"
     # 32 rows a warp halve the reads of shared memory. 16 win only where registers or work are short.
-    roomy = not few_keys and entry.problem.dim * (2 if entry.launch == "dkv" else 1) <= 80
+    roomy = not few_keys and entry.launch != "dkv" and entry.problem.dim <= 80
     blocks = [(128, 4), *[(64, 4)] * (not roomy), *[(128, 8)] * (not roomy and not few_keys and not forward)]
     turns = [*[(16, 16)] * (not roomy), (32, 16), (32, 32), *[(64, 16)] * (not few_keys)]
     turns += [(64, 32), (64, 64)] * (forward and not few_keys)
