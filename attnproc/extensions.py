@@ -1,4 +1,4 @@
-"""Every change that importing attnproc makes to diffusers. docs/models.md lists them; none affects a stock model."""
+"""Every change that importing attnproc makes to other libraries. The docs list them; none affects a stock model."""
 
 import warnings
 from collections.abc import Callable
@@ -9,6 +9,8 @@ from typing import Any
 
 from torch import nn
 
+from attnproc.ops.attention import flops
+from attnproc.ops.attention.function import foreseen_refusal
 from attnproc.patching import patch_with
 from attnproc.processors import EffAttnProcessor
 from attnproc.processors.switching import counterpart, mark_layer, obstacle, processor_of, settings_of
@@ -17,6 +19,7 @@ from attnproc.settings import Settings
 
 
 def install() -> None:
+    after_import("torch.utils.flop_counter", flops.register)
     after_import("diffusers.models.attention_processor", _extend_attention)
     after_import("diffusers.models.attention", _extend_attention_mixin)
     after_import("diffusers.models.modeling_utils", lambda module: _add(module.ModelMixin, _set_on_model))
@@ -25,8 +28,16 @@ def install() -> None:
         "diffusers.modular_pipelines.modular_pipeline", lambda module: _add(module.ModularPipeline, _set_on_pipeline)
     )
     # In two steps, because it may be the integration itself that imports transformers.
-    after_import("attnproc.integrations.transformers", lambda module: module.register())
+    after_import("attnproc.integrations.transformers", _extend_transformers)
     after_import("transformers.modeling_utils", lambda _: import_module("attnproc.integrations.transformers"))
+
+
+def _extend_transformers(integration: ModuleType) -> None:
+    integration.register()
+    after_import(
+        "transformers.generation.continuous_batching.continuous_api",
+        lambda module: import_module("attnproc.integrations.batching").register(module),
+    )
 
 
 def _add(cls: Any, set_attn_processor: Callable[[Any, Any], None]) -> None:
@@ -102,8 +113,10 @@ def _resolve(layer: nn.Module, processor: Any) -> Any:
     if processor is EffAttnProcessor:
         raise TypeError("set_attn_processor takes an instance, not the class: EffAttnProcessor()")
     if isinstance(processor, EffAttnProcessor):
-        mark_layer(layer, processor.settings)
-        processor = processor_of(layer)
+        settings, processor = processor.settings, processor_of(layer)
+        mark_layer(layer, settings)
         if reason := obstacle(processor.__class__):
             warnings.warn(f"attnproc left a layer stock: {reason}", stacklevel=1)
+        elif refusal := foreseen_refusal(settings):
+            warnings.warn(refusal, stacklevel=1)
     return counterpart(processor, settings_of(layer))

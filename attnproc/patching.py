@@ -3,22 +3,27 @@
 import sys
 import warnings
 from collections.abc import Iterator
+from functools import cache
 from typing import Any
 
 from torch import nn
 
+from attnproc.integrations import stepping_aside
+from attnproc.ops.attention.function import foreseen_refusal
+from attnproc.processors.stock import DISPATCH, SDPA, is_stock
 from attnproc.processors.switching import (
-    dispatched_elsewhere,
     is_fused,
     obstacle,
     processor_of,
     stock_class,
+    stock_for_now,
     switch_layer,
     switch_module,
+    unfused_for_now,
 )
-from attnproc.processors.twin import calls_sdpa, is_stock, names_used
 from attnproc.report import Component, Report
 from attnproc.runtime import after_import
+from attnproc.runtime.foreign_code import names_in_class
 from attnproc.settings import Settings
 
 
@@ -36,7 +41,11 @@ def patch_with(target: Any, settings: Settings) -> Report:
     for failure in after_import.failures.values():
         warnings.warn(failure, stacklevel=3)
     if not report.taken:
-        warnings.warn(f"attnproc found nothing to patch:\n{report}", stacklevel=3)
+        is_unloaded = hasattr(type(target), "load_components") and not report.components
+        cure = "\nCall load_components on a modular pipeline first, and then patch it." if is_unloaded else ""
+        warnings.warn(f"attnproc found nothing to patch:\n{report}{cure}", stacklevel=3)
+    elif refusal := foreseen_refusal(settings):
+        warnings.warn(refusal, stacklevel=3)
     return report
 
 
@@ -63,34 +72,38 @@ def _models(target: Any) -> dict[str, nn.Module]:
 
 def _patch_model(model: nn.Module, settings: Settings) -> Component:
     found = Component()
+    names = cache(names_in_class)  # For this call alone: a class can change.
 
-    def count(reason: str | None, layers: int = 1) -> None:
+    def count(reason: str | None, note: str | None = None, fused: bool = False) -> None:
         if reason:
-            found.stock[reason] += layers
+            found.stock[reason] += 1
+        elif fused and not note:
+            found.fused += 1
         else:
-            found.attention_only += layers
+            found.attention_only += 1
+            found.notes.update([note] if note else [])
 
     covered: set[nn.Module] = set()
     for part in _transformers_models(model):
         covered.update(part.modules())
-        if layers := _count_transformers_layers(part):
-            count(_patch_transformers_model(part, settings), layers)
+        for layer, reason in _patch_transformers_model(part, settings):
+            count(reason, stepping_aside.note(layer))
 
     for module in _modules(model):
         cls = stock_class(module)
-        if (processor := processor_of(module)) is not None:
+        if processor_of(module) is not None:
             switch_layer(module, settings)
-            reason = obstacle(processor.__class__) or dispatched_elsewhere(processor)
-            if not reason and is_fused(processor.__class__):
-                found.fused += 1
-            else:
-                count(reason)
-        elif "multi_head_attention_forward" in names_used(cls):
+            processor = processor_of(module)
+            cls = processor.__class__
+            reason = obstacle(cls) or stock_for_now(processor)
+            fused = not reason and is_fused(cls)
+            count(reason, stepping_aside.note(processor) or (unfused_for_now(cls) if fused else None), fused)
+        elif "multi_head_attention_forward" in names(cls):
             count(f"{cls.__name__} uses torch's own multi-head attention")
-        elif calls_sdpa(cls) and module not in covered:
+        elif names(cls) & {SDPA, DISPATCH} and module not in covered:
             if not (reason := obstacle(cls)):
                 switch_module(module, settings)
-            count(reason)
+            count(reason or stock_for_now(module), stepping_aside.note(module))
     return found
 
 
@@ -100,13 +113,15 @@ def _modules(model: nn.Module) -> list[nn.Module]:
     return [module for module in model.modules() if id(module) not in processors]
 
 
-def _patch_transformers_model(model: nn.Module, settings: Settings) -> str | None:
-    """Why the model stays stock, if it does."""
+def _patch_transformers_model(model: nn.Module, settings: Settings) -> list[tuple[nn.Module, str | None]]:
+    """Each attention layer, and why it stays stock if it does."""
+    layers = _transformers_layers(model)
     if failure := _transformers_failure():
-        return failure
-    from attnproc.integrations.transformers import patch_model
+        return [(layer, failure) for layer in layers]
+    from attnproc.integrations import transformers
 
-    return patch_model(model, settings)
+    reason = transformers.patch_model(model, settings) if layers else None
+    return [(layer, reason or transformers.stock_reason(layer)) for layer in layers]
 
 
 def _unpatch_transformers_model(model: nn.Module) -> None:
@@ -117,7 +132,8 @@ def _unpatch_transformers_model(model: nn.Module) -> None:
 
 
 def _transformers_failure() -> str | None:
-    return next((cause for name, cause in after_import.failures.items() if "transformers" in name.split(".")), None)
+    failures = after_import.failures
+    return failures.get("transformers.modeling_utils") or failures.get("attnproc.integrations.transformers")
 
 
 def _transformers_models(module: nn.Module) -> Iterator[nn.Module]:
@@ -130,9 +146,9 @@ def _transformers_models(module: nn.Module) -> Iterator[nn.Module]:
             yield from _transformers_models(child)
 
 
-def _count_transformers_layers(module: nn.Module) -> int:
+def _transformers_layers(module: nn.Module) -> list[nn.Module]:
     """The innermost modules that are named for attention: transformers gives them no common class."""
     if isinstance(module, nn.MultiheadAttention):
-        return 0
-    inner = sum(map(_count_transformers_layers, module.children()))
-    return inner or int(type(module).__name__.endswith(("Attention", "Attn")))
+        return []
+    inner = [layer for child in module.children() for layer in _transformers_layers(child)]
+    return inner or ([module] if type(module).__name__.endswith(("Attention", "Attn")) else [])

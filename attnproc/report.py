@@ -11,6 +11,7 @@ class Component:
     fused: int = 0
     attention_only: int = 0
     stock: Counter[str] = field(default_factory=Counter)  # By the reason.
+    notes: Counter[str] = field(default_factory=Counter)  # Why layers in `attention_only` get no more, if for a cause.
 
 
 @dataclass(repr=False)
@@ -35,5 +36,6 @@ class Report:
         lines = [f"{'component':{width}}  fused  attention only  stock"]
         for name, layers in self.components.items():
             lines.append(f"{name:{width}}  {layers.fused:5}  {layers.attention_only:14}  {layers.stock.total():5}")
+            lines += [f"  {count} attention only: {note}" for note, count in layers.notes.items()]
             lines += [f"  {count} stock: {reason}" for reason, count in layers.stock.items()]
         return "\n".join(lines)

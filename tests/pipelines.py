@@ -8,7 +8,6 @@ Equal arguments give equal weights and inputs. `size` is the side of the grid of
 
 import string
 from contextlib import contextmanager
-from unittest import mock
 
 import diffusers
 import torch
@@ -28,10 +27,13 @@ FROM_PURE_NOISE = {"timestep_spacing": "trailing", "clip_sample": False}
 
 @contextmanager
 def no_sdpa():
-    """Fail on any call of torch's scaled_dot_product_attention."""
-    error = AssertionError("torch's scaled_dot_product_attention was called")
-    with mock.patch.object(torch.nn.functional, "scaled_dot_product_attention", side_effect=error):
+    """Fail if this thread calls torch's scaled_dot_product_attention. Replacing it would make attnproc step aside."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         yield
+    # The raw events, since building the profiler's tree of them takes longer than most tests do.
+    events = profile.profiler.kineto_results.events()
+    calls = sum(event.name() == "aten::scaled_dot_product_attention" for event in events)
+    assert not calls, f"torch's scaled_dot_product_attention was called {calls} times"
 
 
 @torch.no_grad()

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from attnproc.integrations import diffusers_private
 from attnproc.ops.attention import operator
+from attnproc.ops.attention.arguments import number
 from attnproc.settings import Settings
 from attnproc_kernels.attention.problem import score_unit
 
@@ -43,7 +44,7 @@ def attend(
         v,
         mask,
         is_causal=causal,
-        scale=q.shape[3] ** -0.5 if scale is None else scale,
+        scale=q.shape[3] ** -0.5 if scale is None else number("scale", scale),
         enable_gqa=q.shape[2] != k.shape[2],
         forward=functools.partial(_forward, settings=settings, training=training),
         backward=functools.partial(_backward, settings=settings),

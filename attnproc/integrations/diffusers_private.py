@@ -10,6 +10,8 @@ from typing import Any
 from diffusers.models import attention_dispatch
 from torch import Tensor, nn
 
+from attnproc.runtime.foreign_code import is_from
+
 _ENGINE = "_templated_context_parallel_attention"
 _EXAMPLE_STEP = "_native_attention_forward_op"
 
@@ -19,10 +21,27 @@ def active_backend() -> Any:
     return attention_dispatch._AttentionBackendRegistry.get_active_backend()[0]
 
 
-def active_backend_obstacle() -> str | None:
-    if hasattr(getattr(attention_dispatch, "_AttentionBackendRegistry", None), "get_active_backend"):
-        return None
-    return "this diffusers has no _AttentionBackendRegistry.get_active_backend"
+def registry_obstacle() -> str | None:
+    for name in ("get_active_backend", "_backends"):
+        if not hasattr(getattr(attention_dispatch, "_AttentionBackendRegistry", None), name):
+            return f"this diffusers has no _AttentionBackendRegistry.{name}"
+    return None if hasattr(attention_dispatch, "_native_attention") else "this diffusers has no _native_attention"
+
+
+def _native_backend() -> Any:
+    return attention_dispatch._AttentionBackendRegistry._backends[attention_dispatch.AttentionBackendName.NATIVE]
+
+
+# Found out here, since Dynamo cannot look into a function.
+_STOCK_NATIVE_BACKEND = getattr(attention_dispatch, "_native_attention", None)
+if not is_from(_STOCK_NATIVE_BACKEND, "diffusers"):
+    _STOCK_NATIVE_BACKEND = None
+
+
+def replaced_native_backend() -> Any:
+    """The function that someone has registered as the backend "native", as cache-dit does, or None."""
+    registered = _native_backend()
+    return None if registered is _STOCK_NATIVE_BACKEND else registered
 
 
 def dispatch_arguments(processor: Any) -> tuple[Any, Any] | None:

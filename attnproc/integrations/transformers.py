@@ -10,11 +10,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from transformers.configuration_utils import PreTrainedConfig
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import AttentionMaskInterface, sdpa_mask
-from transformers.modeling_utils import AttentionInterface, PreTrainedModel
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS, AttentionInterface, PreTrainedModel
+from transformers.utils import logging
 
+from attnproc.integrations import stepping_aside
 from attnproc.integrations import transformers_private as private
 from attnproc.ops.attention.function import attend
+from attnproc.runtime.foreign_code import is_from, names_in_class
 from attnproc.settings import BACKEND_NAMES, Settings
 
 # A config holds one string, so each value of the settings is an implementation of its own.
@@ -29,6 +33,10 @@ UNSUPPORTED = {
     "block_indices": "sparse attention",
 }
 
+# On the modules of a model that `patch` found on "eager", which never calls SDPA and does return its weights.
+_WAS_EAGER = "_attnproc_was_eager"
+
+_stock_sdpa = sdpa_attention_forward if is_from(sdpa_attention_forward, "transformers") else None
 _stock_check = PreTrainedModel.get_correct_attn_implementation
 
 
@@ -60,13 +68,17 @@ def attention_forward(
     *,
     settings: Settings,
     **options: Any,
-) -> tuple[Tensor, None]:
-    """[batch, heads, tokens, dim] in, and [batch, tokens, heads, dim] out with no attention weights."""
+) -> tuple[Tensor, Tensor | None]:
+    """[batch, heads, tokens, dim] in, and [batch, tokens, heads, dim] out. Weights come only where stock gives them."""
     for option, feature in UNSUPPORTED.items():
         if options.get(option) is not None:
             raise ValueError(f'{type(module).__name__} uses {feature}, which needs attn_implementation="eager"')
-    if options.get("output_attentions"):
-        raise ValueError('attnproc keeps no attention weights: output_attentions needs attn_implementation="eager"')
+    was_eager = getattr(module, _WAS_EAGER, False)
+    if not was_eager and (_replaced_sdpa_forward() or stepping_aside.is_due(module, (query, key, value))):
+        options |= {"dropout": dropout, "scaling": scaling, "is_causal": is_causal}
+        options |= {} if position_bias is None else {"position_bias": position_bias}
+        stock = ALL_ATTENTION_FUNCTIONS["sdpa"]
+        return stepping_aside.run(settings, stock, module, query, key, value, attention_mask, **options)
 
     if is_causal is None:
         is_causal = getattr(module, "is_causal", True)
@@ -82,10 +94,50 @@ def attention_forward(
     else:
         mask = position_bias + attention_mask
 
+    if options.get("output_attentions"):
+        if was_eager:
+            return _attend_with_weights(query, key, value, mask, causal, scaling, dropout)
+        if not torch.compiler.is_compiling():
+            logging.get_logger("transformers.attnproc").warning_once(
+                'attnproc, like SDPA, keeps no attention weights: output_attentions needs attn_implementation="eager"'
+            )
     if query.shape[0] == 1:  # Learned queries serve the whole batch.
         query = query.expand(key.shape[0], -1, -1, -1)
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     return attend(q, k, v, settings, mask, causal, scaling, dropout), None
+
+
+def _attend_with_weights(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool, scale: float | None, dropout: float
+) -> tuple[Tensor, Tensor]:
+    key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
+    scores = query @ key.mT * (query.shape[-1] ** -0.5 if scale is None else scale)
+    lowest = torch.finfo(scores.dtype).min
+    if mask is not None:
+        scores = scores.where(mask, lowest) if mask.dtype == torch.bool else scores + mask
+    if causal:
+        scores = scores.where(torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril(), lowest)
+    weights = scores.softmax(-1, dtype=torch.promote_types(scores.dtype, torch.float32)).to(value.dtype)
+    weights = nn.functional.dropout(weights, dropout)
+    return (weights @ value).transpose(1, 2).contiguous(), weights
+
+
+def _replaced_sdpa_forward() -> Any:
+    """The function that someone has registered as the implementation "sdpa", unless it is ours. Otherwise None."""
+    registered = ALL_ATTENTION_FUNCTIONS["sdpa"]
+    is_ours = isinstance(registered, functools.partial) and registered.func is attention_forward
+    return None if registered is _stock_sdpa or is_ours else registered
+
+
+def stock_reason(layer: nn.Module) -> str | None:
+    """Why a layer of a switched model does not reach us; None if it does."""
+    if "ALL_ATTENTION_FUNCTIONS" not in names_in_class(type(layer)):
+        return f"{type(layer).__name__} computes attention without transformers' attention interface"
+    if _WAS_EAGER in vars(layer):
+        return None
+    if replacement := _replaced_sdpa_forward():
+        return stepping_aside.replaced('transformers\' implementation "sdpa"', replacement)
+    return stepping_aside.stock_reason()
 
 
 def patch_model(model: nn.Module, settings: Settings) -> str | None:
@@ -97,6 +149,8 @@ def patch_model(model: nn.Module, settings: Settings) -> str | None:
         copies: dict[int, Any] = {}
         for module, name, config in _configs(model):
             setattr(module, name, copy.deepcopy(config, copies))
+            if private.implementation(config) == "eager":
+                vars(module)[_WAS_EAGER] = True
         configs = [config for config in copies.values() if isinstance(config, PreTrainedConfig)]
         vars(model)["_attnproc_switched"] = [Switched(config, private.implementation(config)) for config in configs]
     # `set_attn_implementation` would miss the stacks that hold a copy of the config, as UMT5's encoder does.
@@ -107,6 +161,8 @@ def patch_model(model: nn.Module, settings: Settings) -> str | None:
 
 def unpatch_model(model: nn.Module) -> None:
     """Go back to the implementation that the model had, or to SDPA if it was loaded with ours."""
+    for module in model.modules():
+        vars(module).pop(_WAS_EAGER, None)
     held = [Switched(config, "sdpa") for _, _, config in _configs(model)]
     for config, implementation in [*vars(model).pop("_attnproc_switched", []), *held]:
         if private.implementation(config) in NAMES.values():

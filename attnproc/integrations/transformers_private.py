@@ -17,6 +17,11 @@ def set_implementation(config: Any, name: str | None) -> None:
     config._attn_implementation = {"": name}
 
 
+def restore_on_stop(batching_manager: Any, name: str) -> None:
+    """Have a manager of continuous batching give its model this implementation when it stops."""
+    batching_manager._original_attn_impl = name
+
+
 def sdpa_obstacle(model_class: Any) -> str | None:
     """Why an architecture cannot take the masks that transformers makes for SDPA."""
     if not hasattr(model_class, "_supports_sdpa"):

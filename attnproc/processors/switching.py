@@ -3,13 +3,16 @@
 Pickles name `counterpart` and `blank_module`, so both must stay where they are.
 """
 
+from collections.abc import Callable
 from functools import cache
 from types import MethodType
 from typing import Any
 
 from torch import nn
 
-from attnproc.processors.twin import DISPATCH, calls_sdpa, is_stock, names_used, twin_class
+from attnproc.integrations import stepping_aside
+from attnproc.processors.stock import calls_sdpa, is_stock, uses_dispatcher
+from attnproc.runtime.foreign_code import is_from
 from attnproc.settings import Settings
 
 # A patched layer carries its settings, so that it stays patched when it is given another processor.
@@ -28,9 +31,10 @@ def obstacle(cls: type) -> str | None:
     """Why a processor or module of this stock class cannot have a twin; None if it can."""
     if not is_stock(cls):
         return f"{cls.__name__} is defined outside diffusers"
-    if not calls_sdpa(cls):
+    # Whatever has replaced a processor's `__call__` may be gone again by the time of a call.
+    if not calls_sdpa(cls) and is_from(cls.__call__, "diffusers", "torch"):
         return f"{cls.__name__} computes attention without SDPA"
-    if DISPATCH not in names_used(cls):
+    if not uses_dispatcher(cls):
         return None
     from attnproc.integrations.diffusers_private import dispatch_arguments_obstacle
     from attnproc.processors.stand_ins import dispatch_obstacle
@@ -39,15 +43,25 @@ def obstacle(cls: type) -> str | None:
     return (is_fused(cls) and dispatch_arguments_obstacle(cls)) or dispatch_obstacle()
 
 
-def dispatched_elsewhere(processor: Any) -> str | None:
-    """Why a processor that has a twin runs stock attention for now; None if it does not."""
-    if DISPATCH not in names_used(processor.__class__):
-        return None
+def stock_for_now(twin: Any) -> str | None:
+    """Why the twin of a processor or module runs stock attention, or someone else's, for now; None if it does not."""
     from attnproc.integrations.diffusers_private import dispatch_arguments
     from attnproc.processors.stand_ins import stock_reason
+    from attnproc.processors.twin import replaced_code
 
-    arguments = dispatch_arguments(processor)
-    return None if arguments is None else stock_reason(*arguments)
+    stock = twin.__class__ if isinstance(twin, _Processor) else stock_class(twin)
+    if reason := replaced_code(stock, twin.attnproc_settings):
+        return reason
+    dispatched_elsewhere = uses_dispatcher(stock) and stock_reason(*dispatch_arguments(twin) or (None, None))
+    return dispatched_elsewhere or stepping_aside.stock_reason()
+
+
+def unfused_for_now(stock: type) -> str | None:
+    """Why the twin serves in the stead of this class's fused processor; None if it does not."""
+    from attnproc.processors.fused import FUSED
+    from attnproc.processors.fused.fitness import unfitness
+
+    return unfitness(FUSED[stock]).get()
 
 
 def is_fused(stock: type) -> bool:
@@ -86,7 +100,10 @@ def counterpart(processor: Any, settings: Settings | None) -> Any:
     stock_class: type = type(stock)
     if settings is None or obstacle(stock_class):
         return stock
-    twin = object.__new__(_processor_class(stock_class, settings))
+    cls = _processor_class(stock_class, settings)
+    if type(processor) is cls:
+        return processor
+    twin = object.__new__(cls)
     twin.stand_in_for(stock)
     return twin
 
@@ -111,15 +128,32 @@ class _Processor:
 @cache
 def _processor_class(stock: type, settings: Settings) -> type[_Processor]:
     from attnproc.processors.fused import FUSED
+    from attnproc.processors.twin import twin_class
 
     twin = twin_class(stock, settings)
-    bases = (_Processor, FUSED[stock], twin) if stock in FUSED else (_Processor, twin)
     members = {
         "__module__": twin.__module__,
         "__slots__": ("stock",),  # Outside the shared `__dict__`.
         "__class__": stock,  # Diffusers looks this up in lists and registries of its own classes.
     }
-    return type(stock.__name__, bases, members)
+    if stock not in FUSED:
+        return type(stock.__name__, (_Processor, twin), members)
+    members["__call__"] = _fused_or_twin(FUSED[stock], twin)
+    return type(stock.__name__, (_Processor, FUSED[stock], twin), members)
+
+
+def _fused_or_twin(fused: Any, twin: type) -> Callable[..., Any]:
+    from attnproc.processors.fused.fitness import unfitness
+    from attnproc.processors.stand_ins import needs_twin
+    from attnproc.processors.twin import passing_for
+
+    unfit = unfitness(fused)
+    unfit.get()  # Now, since the first call may come in the middle of an export.
+
+    def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return (twin if needs_twin(self, args) or unfit.get() else fused).__call__(self, *args, **kwargs)
+
+    return passing_for(fused.__base__, "__call__", call)
 
 
 def stock_class(module: nn.Module) -> type:
@@ -142,6 +176,8 @@ def switch_module(module: nn.Module, settings: Settings | None) -> None:
 
 @cache
 def _module_class(stock: type, settings: Settings) -> type:
+    from attnproc.processors.twin import twin_class
+
     def reduce(module: nn.Module, protocol: object) -> tuple[Any, ...]:
         return blank_module, (stock, settings), module.__getstate__()
 

@@ -1,113 +1,133 @@
 """Twins: subclasses of diffusers' classes that run the stock code on our attention.
 
-A twin's methods are the stock code objects over a private copy of their file's globals, in which `F`, `nn`, `torch` and
-`dispatch_attention_fn` lead to us. Nothing else in the process is affected, and calls pay for no interception.
+A twin's method runs the stock code object over a private copy of the globals that it uses, in which `F`, `nn`, `torch`
+and `dispatch_attention_fn` lead to us. Nothing else in the process is affected, and calls pay for no interception.
+The copy is made anew when the method or one of those globals has changed.
 """
 
-import inspect
+import builtins
+import itertools
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable
 from functools import cache, partial
-from types import CodeType, FunctionType, ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 import torch
 
-from attnproc.ops.attention.sdpa import scaled_dot_product_attention
+from attnproc.integrations import stepping_aside
+from attnproc.ops.attention import sdpa
+from attnproc.processors.live import Live, LiveSignature, Snapshot
+from attnproc.processors.stand_ins import dispatch_with
+from attnproc.processors.stock import DISPATCH, attends, calls_sdpa
+from attnproc.runtime.foreign_code import is_defined_in, is_from, operands
 from attnproc.settings import Settings
 
-SDPA = "scaled_dot_product_attention"
-DISPATCH = "dispatch_attention_fn"
+_serial_numbers = itertools.count()
 
 
-def is_stock(cls: type) -> bool:
-    return cls.__module__.startswith("diffusers.")
-
-
-@cache
-def names_used(cls: type) -> frozenset[str]:
-    """The globals and attributes that the methods of `cls` mention, inherited ones included."""
-    methods = (method for base in cls.__mro__ for method in vars(base).values())
-    return frozenset(name for method in methods for name in _names(method))
-
-
-def calls_sdpa(cls: type) -> bool:
-    """Whether `cls` calls SDPA, directly or through diffusers' dispatcher."""
-    return not names_used(cls).isdisjoint((SDPA, DISPATCH))
+class _RunsAsItIs(Exception):
+    """Why a method can have no copy."""
 
 
 @cache
 def twin_class(stock: type, settings: Settings) -> type:
-    namespace = _namespace(stock.__module__, settings)
-    methods = {name: _rebind(method, settings) for name, method in vars(stock).items() if _attends(method)}
     # Each stock base is preceded by its own twin, so that inherited methods and `super()` lead to us too.
     bases = (stock, *(twin_class(base, settings) for base in stock.__bases__ if calls_sdpa(base)))
-    return type(stock.__name__, bases, {"__module__": namespace["__name__"], "attnproc_settings": settings, **methods})
+    twin = type(
+        stock.__name__, bases, {"__module__": f"attnproc.twins.{stock.__module__}", "attnproc_settings": settings}
+    )
+    for name in _attending_methods(stock):
+        setattr(twin, name, _method(twin, stock, name, settings))
+    return twin
 
 
-def _attends(function: object) -> bool:
-    return not {SDPA, DISPATCH}.isdisjoint(_names(function))
+def replaced_code(stock: type, settings: Settings) -> str | None:
+    """Why the twin runs someone's code as it is, and no copy that leads to us; None if it does not."""
+    copies = (_live_copy(base, name, settings).get() for base in stock.__mro__ for name in _attending_methods(base))
+    return next((copy for copy in copies if isinstance(copy, str)), None)
 
 
-def _names(function: object) -> set[str]:
-    """The names in a function, in the code nested in it, and in the helpers of its file that it calls."""
-    found: set[str] = set()
-    if isinstance(function, FunctionType):
-        pending = [function.__code__]
-        while pending:
-            new = set(_code_names(pending.pop())) - found
-            found |= new
-            helpers = (function.__globals__[name] for name in new if name in function.__globals__)
-            pending += [helper.__code__ for helper in helpers if _is_defined_in(function.__globals__, helper)]
-    return found
+def _attending_methods(stock: type) -> list[str]:
+    """Whatever has taken the place of a processor's `__call__` may be gone again by the time of a call."""
+    is_processor = "__call__" in vars(stock) and is_from(stock, "diffusers")
+    return [
+        name
+        for name, method in vars(stock).items()
+        if attends(method) or (name == "__call__" and is_processor and not is_from(method, "diffusers"))
+    ]
 
 
-def _code_names(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _code_names(constant)
+def _method(twin: type, stock: type, name: str, settings: Settings) -> Callable[..., Any]:
+    live = _live_copy(stock, name, settings)
+
+    def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if stepping_aside.is_due(self, args) or isinstance(copy := live.get(), str):
+            return stepping_aside.run(settings, getattr(super(twin, self), name), *args, **kwargs)
+        return copy(self, *args, **kwargs)
+
+    return passing_for(stock, name, method)
 
 
-def _is_defined_in(namespace: dict[str, Any], value: object) -> bool:
-    return isinstance(value, FunctionType) and value.__globals__ is namespace
-
-
-def _rebind(function: FunctionType, settings: Settings) -> FunctionType:
-    return _with_globals(function, _namespace(function.__globals__["__name__"], settings))
-
-
-def _with_globals(function: FunctionType, namespace: dict[str, Any]) -> FunctionType:
-    # Dynamo keeps its cache on the code object and takes the globals as given, so each copy needs its own.
-    copy = FunctionType(function.__code__.replace(), namespace, None, function.__defaults__, function.__closure__)
-    copy.__kwdefaults__ = function.__kwdefaults__
-    # Attention modules inspect their processor on every call. A stored signature makes that cheap.
-    vars(copy)["__signature__"] = inspect.signature(function)
-    return copy
+def passing_for(stock: type, name: str, method: Any) -> Callable[..., Any]:
+    """Give a method that takes any arguments the name and the signature of the stock one."""
+    method.__code__ = method.__code__.replace()  # Dynamo limits the compilations of each code object.
+    method.__name__, method.__qualname__ = name, f"{stock.__name__}.{name}"
+    if name == "__call__":
+        method.__signature__ = LiveSignature(stock)
+    else:
+        method.__wrapped__ = getattr(stock, name)
+    return method
 
 
 @cache
-def _namespace(module_name: str, settings: Settings) -> dict[str, Any]:
-    from attnproc.processors.stand_ins import dispatch_with
+def _live_copy(stock: type, name: str, settings: Settings) -> Live[FunctionType | str]:
+    def make(snapshot: Snapshot) -> FunctionType | str:
+        function = snapshot.read(stock, name)
+        try:
+            _require_stock(f"{stock.__name__}.{name}", function)
+            private = ModuleType(f"attnproc.twins.copy_{next(_serial_numbers)}")
+            vars(private).update(__builtins__=vars(builtins), __package__=function.__globals__.get("__package__"))
+            copy = _copy(function, vars(private), snapshot, settings)
+        except _RunsAsItIs as reason:
+            return str(reason)
+        sys.modules[private.__name__] = private  # Dynamo finds a function's globals by importing their `__name__`.
+        return copy
 
-    sdpa = partial(scaled_dot_product_attention, **settings._asdict())
-    functional = _overlay(torch.nn.functional, scaled_dot_product_attention=sdpa)
-    nn = _overlay(torch.nn, functional=functional)
-    overlays = {torch.nn.functional: functional, torch.nn: nn, torch: _overlay(torch, nn=nn)}
+    return Live(make)
 
-    private = ModuleType(f"attnproc.twins.{'_'.join(map(str, settings))}.{module_name}")
-    stock, namespace = vars(sys.modules[module_name]), vars(private)
-    for name, value in stock.items():
+
+def _copy(function: FunctionType, scope: dict[str, Any], snapshot: Snapshot, settings: Settings) -> FunctionType:
+    """The function over `scope`, which gains the globals that it uses."""
+    if operands(function.__code__, "STORE_GLOBAL"):
+        raise _RunsAsItIs(f"{function.__qualname__} assigns to a global, so attnproc steps aside for it")
+    for name, value in snapshot.read_globals(function):
+        if name in scope:
+            continue
+        scope[name] = value
         if name == DISPATCH:
-            value = dispatch_with(settings)
+            _require_stock(name, value)
+            scope[name] = dispatch_with(settings, value)
         elif isinstance(value, ModuleType):
-            value = overlays.get(value, value)
-        elif _is_defined_in(stock, value) and _attends(value):
-            value = _with_globals(value, namespace)
-        if name not in ("__name__", "__file__"):
-            namespace[name] = value
-    sys.modules[private.__name__] = private  # Dynamo finds a function's globals by importing their `__name__`.
-    return namespace
+            scope[name] = _overlays(settings).get(value, value)
+        elif is_defined_in(function.__globals__, value) and attends(value):
+            scope[name] = _copy(value, scope, snapshot, settings)
+    # Dynamo keeps its cache on the code object and takes the globals as given, so each copy needs its own.
+    copy = FunctionType(function.__code__.replace(), scope, None, function.__defaults__, function.__closure__)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
+
+
+def _require_stock(name: str, function: object) -> None:
+    if not (isinstance(function, FunctionType) and is_from(function, "diffusers")):
+        raise _RunsAsItIs(stepping_aside.replaced(name, function))
+
+
+@cache
+def _overlays(settings: Settings) -> dict[ModuleType, ModuleType]:
+    functional = _overlay(torch.nn.functional, scaled_dot_product_attention=partial(sdpa.compute, settings))
+    nn = _overlay(torch.nn, functional=functional)
+    return {torch.nn.functional: functional, torch.nn: nn, torch: _overlay(torch, nn=nn)}
 
 
 def _overlay(module: ModuleType, **replacements: object) -> ModuleType:

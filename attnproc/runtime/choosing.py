@@ -2,19 +2,27 @@
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import torch
 
-from attnproc.runtime import selfcheck, triton_support, warnings
+from attnproc.runtime import isolation, selfcheck, triton_support, warnings
 from attnproc.settings import Settings
 
 # Every new length is a new entry. Making one again takes well under a millisecond.
 _MAX_REMEMBERED = 4096
 
+
+class _Used(set[str]):
+    def add(self, name: str) -> None:
+        if not isolation.is_checking():  # The calls of a check are not the program's.
+            super().add(name)
+
+
 remembered: dict[Hashable, Any] = {}
 """What an operation made of each choice. A warm call reads this directly, and only `remember` writes it."""
-used: set[str] = set()
+used = _Used()
 _kernels: dict[Hashable, Any] = {}
 
 
@@ -119,8 +127,8 @@ def _vetted(backend: Backend[CallT], call: CallT, probe: Probe[CallT], warn: boo
 
 
 def remember(key: Hashable, choice: Choice, value: object) -> None:
-    """Keep what was made of a choice, unless a graph capture put off the self-check that could change it."""
-    if (selfcheck.CAPTURING,) not in choice.explanation.refusals.values():
+    """Keep what was made of a choice, unless a self-check that is still to come could change it."""
+    if not any(isinstance(reason, selfcheck.Provisional) for reason in chain(*choice.explanation.refusals.values())):
         if len(remembered) >= _MAX_REMEMBERED:
             remembered.clear()
         remembered[key] = value

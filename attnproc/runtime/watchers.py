@@ -1,11 +1,15 @@
 """Who else has a say in a call: compilers, tracers, modes and tensor subclasses."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from attnproc.runtime import torch_private
 
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter, type(None))
+PLAIN_TYPES = (Tensor, torch.nn.Parameter, type(None))
 
 
 def is_plain(*tensors: Tensor | None) -> bool:
@@ -13,13 +17,53 @@ def is_plain(*tensors: Tensor | None) -> bool:
     if torch.compiler.is_compiling():
         return False
     for x in tensors:
-        if type(x) not in _PLAIN_TYPES:
+        if type(x) not in PLAIN_TYPES:
             return False
     return not (
         torch_private.may_have_dispatch_mode() or torch_private.may_be_transforming() or torch_private.may_be_tracing()
     )
 
 
-def sdpa_is_awaited() -> bool:
-    """Whether diffusers is waiting to answer SDPA calls itself, as LayerSkip does with `skip_attention_scores`."""
-    return torch_private.may_have_function_mode_from("diffusers")
+def is_exporting_to_onnx() -> bool:
+    """Neither exporter can translate our operators, and both know SDPA."""
+    return (torch.compiler.is_exporting() or torch.jit.is_tracing()) and torch.onnx.is_in_onnx_export()
+
+
+def waiting_modes() -> list[str]:
+    """The full names of the active torch function modes that may answer a call of SDPA themselves."""
+    if not torch_private.may_have_function_mode():
+        return []
+    # torch's own set a default device or record a graph, except those that spread a call over ranks.
+    return [
+        name
+        for name in torch_private.function_mode_names()
+        if name.startswith("torch.distributed.") or not name.startswith(("torch.", __name__))
+    ]
+
+
+def waiting_subclasses(arguments: tuple[Any, ...]) -> list[str]:
+    """The full names of the tensor subclasses among these that answer torch's functions in a way of their own."""
+    kinds = [type(x) for x in arguments if isinstance(x, Tensor) and type(x) not in PLAIN_TYPES]
+    own = [base for kind in kinds for base in kind.__mro__ if "__torch_function__" in base.__dict__]
+    return [f"{base.__module__}.{base.__name__}" for base in own if base.__module__.partition(".")[0] != "torch"]
+
+
+def answering_sdpa(answer: Callable[..., Tensor], function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Run `function`. Each call of torch's SDPA in it goes to the active modes, and to `answer` if they pass it on.
+
+    So nobody has to guess what a mode wants. It costs every torch function in there a detour through Python.
+    """
+    if torch.compiler.is_compiling():  # A compiler follows the modes that it finds, and no others.
+        return function(*args, **kwargs)
+    with torch_private.beneath_other_modes(_LastInLine(answer)):
+        return function(*args, **kwargs)
+
+
+class _LastInLine(TorchFunctionMode):
+    def __init__(self, answer: Callable[..., Tensor]) -> None:
+        super().__init__()
+        self.answer = answer
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_ours = func is torch_private.sdpa and all(kind in PLAIN_TYPES for kind in types)
+        return (self.answer if is_ours else func)(*args, **kwargs or {})

@@ -1,13 +1,7 @@
 """A patched Flux model on two gloo ranks, against the stock model in one process."""
 
-import datetime
-import os
-import sys
-from unittest import mock
-
 import pytest
 import torch
-import torch.distributed as dist
 from diffusers import ContextParallelConfig
 from diffusers.models import attention_dispatch
 
@@ -15,8 +9,8 @@ import attnproc
 from attnproc.integrations import context_parallel, diffusers_private
 from attnproc.settings import Settings
 from tests.pipelines import TEXT_WIDTH, denoiser, no_sdpa, predict
+from tests.ranks import RANKS, cpu_as_accelerator, on_two_ranks
 
-RANKS = 2
 MODES = {"ulysses": {"ulysses_degree": RANKS}, "ring": {"ring_degree": RANKS}}
 RUNS = [(mode, backend) for mode in MODES for backend in ("auto", "triton")]
 if torch.cuda.is_available():  # The ranks are on the CPU, where the kernels run only in the interpreter.
@@ -45,21 +39,13 @@ def attend(qkv, config, **options):
     return context_parallel.attend(*qkv, Settings(), **options, parallel_config=config)
 
 
-def work(rank, folder):
-    torch.set_num_threads(1)
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-    store, timeout = (folder / "store").as_uri(), datetime.timedelta(minutes=5)
-    dist.init_process_group("gloo", init_method=store, rank=rank, world_size=RANKS, timeout=timeout)
+def work(rank):
     results, configs = {}, {}
     for mode, backend in RUNS:
         model, inputs = flux()
         if backend == "auto":  # Patched before parallelism is enabled, and otherwise after.
             attnproc.patch(model)
-        # Diffusers takes for granted that there is an accelerator.
-        with (
-            mock.patch.object(torch._C, "_get_accelerator", lambda: torch.device("cpu")),
-            mock.patch.object(torch.accelerator, "device_count", lambda: 1),
-        ):
+        with cpu_as_accelerator():
             model.enable_parallelism(config=ContextParallelConfig(**MODES[mode]))
         if backend != "auto":
             attnproc.patch(model, backend=backend)
@@ -80,14 +66,13 @@ def work(rank, folder):
     ]:
         with pytest.raises(ValueError, match=message):
             attend(own_qkv, configs[mode], **changes)
-    torch.save(results, folder / f"{rank}.pt")
-    dist.destroy_process_group()
+    with pytest.raises(TypeError, match="scale"):
+        attend(own_qkv, configs["ulysses"], scale=torch.ones((), requires_grad=True))
+    return results
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="the loopback interface has no fixed name on Windows")
 def test_two_ranks_match_one_process(tmp_path):
-    torch.multiprocessing.spawn(work, (tmp_path,), nprocs=RANKS)
-    ranks = [torch.load(tmp_path / f"{rank}.pt") for rank in range(RANKS)]
+    ranks = on_two_ranks(work, tmp_path)
     expected = step(*flux())
     for run in RUNS:
         # Every rank gets the whole output, and the gradients that its own tokens cause.

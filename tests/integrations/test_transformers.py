@@ -1,5 +1,6 @@
 """transformers models on our attention, against their eager implementation."""
 
+import contextlib
 import copy
 import pickle
 from types import SimpleNamespace
@@ -8,11 +9,14 @@ import pytest
 import torch
 import transformers
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import attnproc
 from attnproc.integrations.transformers import attention_forward, patch_model
 from attnproc.settings import Settings
+from tests.common import assert_differs
 from tests.pipelines import no_sdpa, sharpen
+from tests.processors.test_stepping_aside import Gathering, with_other_keys
 
 pytestmark = pytest.mark.filterwarnings("ignore::attnproc.dispatch.FallbackWarning", "ignore:attnproc found nothing")
 
@@ -130,7 +134,7 @@ def test_what_we_cannot_compute_stays_stock_or_raises(kind, reason):
         states(tiny(kind, "attnproc"), tokens("none"))
 
 
-@pytest.mark.parametrize("option", ["softcap", "s_aux", "sinks", "indices", "block_indices", "output_attentions"])
+@pytest.mark.parametrize("option", ["softcap", "s_aux", "sinks", "indices", "block_indices"])
 def test_no_option_that_changes_the_result_is_dropped(option):
     q = torch.randn(1, 2, 3, 8)
     with pytest.raises(ValueError, match="eager"):
@@ -190,3 +194,68 @@ def test_a_composite_model_is_switched_in_every_tower_and_saves_what_stock_saves
     model.save_pretrained(tmp_path / "patched")
     for file in (tmp_path / "stock").iterdir():
         assert file.read_bytes() == (tmp_path / "patched" / file.name).read_bytes()
+
+
+@pytest.mark.parametrize("kind", ["llama", "clip_text_model", "t5"])
+@pytest.mark.parametrize("padding", ["none", "right"])
+@pytest.mark.parametrize("implementation", ["sdpa", "eager"])
+def test_asking_for_the_weights_gives_what_stock_gives(kind, padding, implementation):
+    model, inputs = tiny(kind, implementation), tokens(padding) | {"output_attentions": True}
+    expected = model(**inputs)
+    attnproc.patch(model)
+    with no_sdpa():
+        out = model(**inputs)
+    assert_close(out.last_hidden_state, expected.last_hidden_state)
+    assert_close(out.attentions, expected.attentions)
+    assert any(x is not None for x in out.attentions or ()) == (implementation == "eager")
+
+
+@pytest.mark.parametrize("way", ["loaded", "patched"])
+def test_continuous_batching(way, device, fresh_dispatch):
+    def continuations(model):
+        generation = transformers.GenerationConfig(max_new_tokens=5, do_sample=False, eos_token_id=-1, pad_token_id=0)
+        sizes = {"num_blocks": 16, "max_batch_tokens": 32, "use_cuda_graph": False}
+        results = model.generate_batch(
+            [[3, 4, 5, 6, 7], [8, 9], [10, 11, 12]],
+            generation,
+            transformers.ContinuousBatchingConfig(**sizes),
+            progress_bar=False,
+        )
+        return [result.generated_tokens for _, result in sorted(results.items())]
+
+    expected = continuations(tiny("llama", "sdpa", device, AutoModelForCausalLM))
+    model = tiny("llama", "attnproc" if way == "loaded" else "sdpa", device, AutoModelForCausalLM)
+    if way == "patched":
+        attnproc.patch(model)
+    assert continuations(model) == expected and list(map(len, expected)) == [5, 5, 5]
+    assert set(implementations(model)) == {"attnproc"}
+    assert attnproc.dispatch.backends_used()
+
+
+@pytest.mark.parametrize("implementation", ["sdpa", "eager"])
+@pytest.mark.parametrize("way", ["mode", "assignment", "registration"])
+@pytest.mark.parametrize("kind", ["bert", "t5"])
+def test_whoever_waits_for_sdpa_gets_what_stock_gives_them(kind, way, implementation, monkeypatch):
+    stock, ours, inputs = tiny(kind, implementation), tiny(kind, implementation), tokens("right")
+    before, sdpa = states(stock, inputs), ALL_ATTENTION_FUNCTIONS["sdpa"]
+    attnproc.patch(ours)
+    if way == "assignment":
+        monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", with_other_keys)
+    elif way == "registration":
+        monkeypatch.setitem(ALL_ATTENTION_FUNCTIONS._global_mapping, "sdpa", lambda *a, **k: (-sdpa(*a, **k)[0], None))
+    with Gathering() if way == "mode" else contextlib.nullcontext():
+        expected, out = states(stock, inputs), states(ours, inputs)
+    assert_close(out, expected)
+    (assert_differs if implementation == "sdpa" else assert_close)(expected, before)
+    assert ("steps aside" in str(attnproc.patch(ours))) == (implementation == "sdpa")
+
+
+def test_the_report_counts_no_layer_that_never_reaches_us(fresh_dispatch):
+    sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "mlp_dim": 8, "output_channels": 8}
+    config = transformers.SamVisionConfig(**sizes, image_size=8, patch_size=4, window_size=2, global_attn_indexes=[1])
+    model, picture = transformers.SamVisionModel(config).eval(), torch.randn(1, 3, 8, 8)
+    expected = model(picture).last_hidden_state
+    report = attnproc.patch(model)
+    assert torch.equal(model(picture).last_hidden_state, expected) and not attnproc.dispatch.backends_used()
+    assert not report.taken
+    assert report.stock == {"SamVisionSdpaAttention computes attention without transformers' attention interface": 2}

@@ -298,7 +298,7 @@ def test_offloading_a_module_that_has_no_processor(offload, order, device):
     with no_sdpa():
         assert_matches(block(features), expected)
     attnproc.unpatch(vae)
-    with no_sdpa(), pytest.raises(AssertionError, match="was called"):
+    with pytest.raises(AssertionError, match="was called"), no_sdpa():
         block(features)
 
 

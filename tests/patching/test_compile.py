@@ -7,8 +7,8 @@ from diffusers.models.transformers.transformer_ltx import LTXAttention
 from torch._dynamo.testing import CompileCounter
 
 import attnproc
-from tests.common import assert_matches, wan_vae
-from tests.pipelines import FAMILIES, denoiser, predict
+from tests.common import assert_matches, denoiser_of, wan_vae
+from tests.pipelines import FAMILIES, denoiser, generate, pipeline, predict
 
 
 @pytest.fixture(autouse=True)
@@ -116,3 +116,13 @@ def test_twins_of_every_kind_are_captured(device):
         attnproc.patch(layer)
         assert_matches(torch.compile(layer, fullgraph=True, backend=recorder)(*inputs), expected)
         recorder.assert_ours()
+
+
+def test_a_compiled_denoiser_is_captured_whole_inside_its_pipeline(device):
+    """The pipeline passes a dict that the model then changes, after which Dynamo reads no stored mapping proxy."""
+    pipe, arguments = pipeline("flux", device=device)
+    expected, recorder = generate(pipe, arguments), Recorder()
+    attnproc.patch(pipe)
+    compile_model(denoiser_of(pipe), by_block=False, backend=recorder)
+    assert_matches(generate(pipe, arguments), expected)
+    recorder.assert_ours()

@@ -125,6 +125,7 @@ def test_patching_twice_equals_patching_once():
     assert torch.equal(generate(pipe, arguments), stock)
 
 
+@pytest.mark.filterwarnings("ignore:attnproc cannot run")
 def test_patching_again_changes_the_backend():
     model, inputs = denoiser("sd")
     attnproc.patch(model, backend="hopper")
@@ -153,7 +154,7 @@ def test_a_model_that_shares_the_processor_stays_stock():
     other.set_attn_processor(shared)
     attnproc.patch(patched)
     assert type(shared) is AttnProcessor2_0
-    with no_sdpa(), pytest.raises(AssertionError, match="was called"):
+    with pytest.raises(AssertionError, match="was called"), no_sdpa():
         predict(other, inputs)
 
 
@@ -260,6 +261,26 @@ def test_other_torch_function_modes_do_not_lead_to_sdpa():
     attnproc.patch(model)
     with torch.device("cpu"), no_sdpa():
         assert predict(model, inputs).isfinite().all()
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
+@pytest.mark.parametrize("way", WAYS_IN)
+def test_a_backend_that_this_machine_cannot_run_is_warned_of(way):
+    pipe, _ = pipeline("flux")
+    with pytest.warns(UserWarning, match='cannot run backend="hopper" on this machine.*backend="auto"'):
+        WAYS_IN[way](pipe, "hopper")
+
+
+@pytest.mark.filterwarnings("error:attnproc")
+@pytest.mark.parametrize("name", ["auto", "chunked", "triton", pytest.param("hopper", marks=pytest.mark.hopper)])
+def test_a_backend_that_can_run_is_not_warned_of_while_the_model_is_still_on_the_cpu(name):
+    pytest.importorskip("triton")
+    assert attnproc.patch(denoiser("flux")[0], name).taken
+
+
+def test_a_modular_pipeline_that_is_patched_too_early_is_told_what_comes_first():
+    with pytest.warns(UserWarning, match="load_components"):
+        assert not attnproc.patch(diffusers.FluxAutoBlocks().init_pipeline()).taken
 
 
 def test_a_target_without_attention_is_reported():

@@ -17,8 +17,9 @@ from torch import randn, tensor
 import attnproc
 from attnproc.ops.attention import sdpa
 from attnproc.processors import stand_ins
+from attnproc.processors.stock import DISPATCH, SDPA
 from attnproc.processors.switching import obstacle
-from attnproc.processors.twin import DISPATCH, SDPA, twin_class
+from attnproc.processors.twin import _live_copy, twin_class
 from attnproc.settings import Settings
 from tests.common import assert_matches, is_ours
 from tests.pipelines import cast, denoiser, no_sdpa, predict, sharpen
@@ -40,7 +41,7 @@ def files_with_attention():
 
 def is_a_stand_in(callee):
     if isinstance(callee, functools.partial):
-        return callee.func is attnproc.scaled_dot_product_attention
+        return callee.func is sdpa.compute
     return callee.__module__ == stand_ins.__name__
 
 
@@ -59,7 +60,8 @@ def test_every_attention_call_in_diffusers_leads_to_us(monkeypatch):
                     continue
                 stock = getattr(module, node.name)
                 assert obstacle(stock) is None
-                scope = vars(twin_class(stock, Settings()))[method.name].__globals__
+                assert method.name in vars(twin_class(stock, Settings()))
+                scope = _live_copy(stock, method.name, Settings()).get().__globals__
                 callees = [eval(callee, scope) for callee in attention_calls(method)]
                 reached += len(callees)
                 callees += [eval(c, scope[name].__globals__) for name in used for c in attention_calls(helpers[name])]
@@ -205,7 +207,7 @@ def test_the_stand_in_means_what_sdpa_means(batches, heads, mask):
 def test_a_two_dimensional_mask_is_a_key_mask_in_the_dispatcher():
     q, k, v = randn(3, 2, 2, 3, 8)
     keep = tensor([[True, False], [True, True]])
-    ours = stand_ins.dispatch_with(Settings())
+    ours = stand_ins.dispatch_with(Settings(), attention_dispatch.dispatch_attention_fn)
     assert_matches(ours(q, k, v, keep), attention_dispatch.dispatch_attention_fn(q, k, v, keep))
 
 

@@ -21,6 +21,10 @@ BOUND_AT_IMPORT = {
     "_cuda_getCurrentRawStream": torch._C,
     "_len_torch_function_stack": torch._C,
     "_get_current_function_mode_stack": torch.overrides,
+    "_pop_mode_temporarily": torch.overrides,
+    "_disable_current_modes": torch.utils._python_dispatch,
+    "get_interpreter_stack": torch._C._functorch,
+    "is_legacy_batchedtensor": torch._C._functorch,
     "_fused_sdp_choice": torch,
 }
 HOOK_TABLES = ["_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"]
@@ -75,7 +79,9 @@ def test_autocast_is_still_followed(take_away, device):
         assert attnproc.attention(*qkv).dtype == torch.bfloat16
 
 
-@pytest.mark.parametrize("name", ["_len_torch_function_stack", "_get_current_function_mode_stack"])
+@pytest.mark.parametrize(
+    "name", ["_len_torch_function_stack", "_get_current_function_mode_stack", "_pop_mode_temporarily"]
+)
 def test_a_mode_that_waits_for_sdpa_still_gets_the_call(name, take_away):
     take_away(name)
     query, key, value = torch.randn(3, 1, 2, 4, 8)

@@ -45,6 +45,12 @@ def check_types(q: object, k: object, v: object) -> None:
         raise TypeError(f"q, k and v must be tensors, not {', '.join(type(x).__name__ for x in (q, k, v))}")
 
 
+def number(name: str, value: Any) -> float:
+    if isinstance(value, Tensor) and value.requires_grad:
+        raise TypeError(f"{name} must be a number, not a tensor that needs a gradient: it would get none")
+    return float(value)
+
+
 def mask_values(mask: Any, device: torch.device) -> Tensor:
     """A tensor that holds what the mask means."""
     if type(mask) is Tensor:

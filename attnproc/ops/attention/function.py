@@ -6,12 +6,13 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from attnproc.ops.attention import backends, operator
-from attnproc.ops.attention.arguments import Options, check_types, mask_values
+from attnproc.ops.attention import backends, operator, transforms
+from attnproc.ops.attention.arguments import Call, Options, check_arguments, check_types, mask_values, number
 from attnproc.runtime import torch_private
 from attnproc.runtime.choosing import Explanation
-from attnproc.runtime.watchers import is_plain
+from attnproc.runtime.watchers import is_exporting_to_onnx, is_plain
 from attnproc.settings import Settings
+from attnproc_kernels.attention.problem import Problem
 
 
 def attention(
@@ -57,11 +58,24 @@ def attend(
     q, k, v, mask, options = _normalise(q, k, v, settings, mask, causal, scale, dropout_p)
     seed = torch.randint(2**62, (), device=q.device) if dropout_p > 0 else None
     if not is_plain(q, k, v, mask):
-        meaning = (options.causal, options.scale, options.dropout_p, seed)
-        return operator.attention(q, k, v, mask, *meaning, settings.backend, options.training, options.mask_grad)[0]
+        return _attend_watched(q, k, v, mask, seed, options)
     if options.training:
         return operator.EagerAttention.apply(q, k, v, mask, seed, options)
     return backends.forward(q, k, v, mask, seed, options)[0]
+
+
+def _attend_watched(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, seed: Tensor | None, options: Options
+) -> Tensor:
+    causal, scale, dropout_p, settings, training, mask_grad = options
+    if is_exporting_to_onnx():
+        return transforms.as_sdpa(q, k, v, mask, options)
+    if torch_private.may_be_transforming():
+        check_arguments(q, k, v, mask, options)  # While the shapes are still the caller's.
+        return transforms.attend(q, k, v, mask, causal, scale, dropout_p, seed, settings.backend)
+    if torch.jit.is_tracing():  # It traces again with no gradients, and expects the same graph.
+        training = mask_grad = False
+    return operator.attention(q, k, v, mask, causal, scale, dropout_p, seed, settings.backend, training, mask_grad)[0]
 
 
 def explain(
@@ -82,6 +96,20 @@ def explain(
     return backends.choose(*_normalise(q, k, v, Settings(backend), mask, causal, scale, dropout_p)).explanation
 
 
+def foreseen_refusal(settings: Settings) -> str | None:
+    """A warning if a backend is named that no device of this machine can run. Nothing is compiled to find out."""
+    if (backend := backends.BACKENDS.get(settings.backend)) is None:
+        return None
+    devices = [torch.device("cuda", index) for index in range(torch.cuda.device_count())] or [torch.device("cpu")]
+    x = torch.empty(1, 256, 1, 64, dtype=torch.float16, device="meta")  # A call that every backend takes.
+    problem = Problem.of(x, x, None, False, 1.0, False)
+    refusals = [list(backend.refusals(Call(problem, device, x.shape, x.shape))) for device in devices]
+    if not all(refusals):
+        return None
+    cure = 'Every call will raise BackendRefused: pass backend="auto".'
+    return f'attnproc cannot run backend="{backend.name}" on this machine: it {"; it ".join(refusals[0])}. {cure}'
+
+
 def _normalise(
     q: Tensor, k: Tensor, v: Tensor, settings: Settings, mask: Any, causal: bool, scale: float | None, dropout_p: float
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Options]:
@@ -99,7 +127,9 @@ def _normalise(
         q, k, v, mask = operator.autocast(q, k, v, mask)
     if scale is None:
         scale = (q.shape[-1] or 1) ** -0.5 if q.dim() else 1.0
+    if not type(scale) is type(dropout_p) is float:
+        scale, dropout_p = number("scale", scale), number("dropout_p", dropout_p)
     recording = torch.is_grad_enabled()
     mask_grad = recording and mask is not None and mask.requires_grad
     training = mask_grad or (recording and (q.requires_grad or k.requires_grad or v.requires_grad))
-    return q, k, v, mask, Options(bool(causal), float(scale), float(dropout_p), settings, training, mask_grad)
+    return q, k, v, mask, Options(bool(causal), scale, dropout_p, settings, training, mask_grad)

@@ -2,6 +2,9 @@
 
 The backend is chosen inside them, on real tensors. Exported programs hold their schemas, which have no type for
 `Settings`: a new setting is a new last argument with a default.
+
+`training` and `mask_grad` only let the forward pass prepare. A trace freezes them and `vmap` hides what they are read
+from, so the backward pass asks autograd what is needed, and makes up for what was not kept.
 """
 
 from typing import Any
@@ -11,6 +14,7 @@ from torch import Tensor
 
 from attnproc.ops.attention import backends
 from attnproc.ops.attention.arguments import Options, check_arguments
+from attnproc.runtime import torch_private
 from attnproc.runtime.watchers import is_plain
 from attnproc.settings import Settings
 
@@ -105,27 +109,26 @@ def _seed_and_options(
     return seed, Options(causal, scale, dropout_p, Settings(backend), training, mask_grad)
 
 
-def _gradients(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-    """Of q, k, v and the mask."""
-    *tensors, seed = ctx.saved_tensors
-    causal, scale, dropout_p, settings, training, mask_grad = ctx.options
+def gradients(ctx: Any, d_out: Tensor, differentiate: Any = attention_backward) -> tuple[Tensor | None, ...]:
+    """Of q, k, v and the mask, from what `save` kept."""
+    q, k, v, mask, out, stats, seed = ctx.saved_tensors
+    causal, scale, dropout_p, settings, training, _ = ctx.options
+    mask_grad = ctx.needs_input_grad[3]
+    meaning = (causal, scale, dropout_p, seed, settings.backend)
     if not training:
-        raise RuntimeError("attnproc::attention was called with training=False, so it kept nothing for a backward pass")
-    # With create_graph=True the operator must run: it is what refuses a second derivative.
-    if is_plain(d_out, *tensors) and not torch.is_grad_enabled():
-        return backends.backward(d_out, *tensors, seed, ctx.options)  # type: ignore[call-arg]
-    meaning = (causal, scale, dropout_p, seed)
-    dq, dk, dv, d_mask = attention_backward(d_out, *tensors, *meaning, settings.backend, mask_grad)
+        with torch.no_grad(), torch.autocast("cpu" if q.is_meta else q.device.type, enabled=False):
+            out, stats = attention(q, k, v, mask, *meaning, True, mask_grad)
+    dq, dk, dv, d_mask = differentiate(d_out, q, k, v, mask, out, stats, *meaning, mask_grad)
     return dq, dk, dv, d_mask if mask_grad else None
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+def save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     seed, ctx.options = _seed_and_options(*inputs[4:])
     ctx.save_for_backward(*inputs[:4], *output, seed)
     ctx.mark_non_differentiable(output[1])
 
 
-def _refuse_second_derivative(ctx: Any, *_: Tensor) -> None:
+def refuse_second_derivative(ctx: Any, *_: Tensor) -> None:
     raise NotImplementedError("attnproc.attention has no second derivative (double backward). Use stock attention.")
 
 
@@ -135,8 +138,8 @@ def _under_autocast(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *rest:
         return attention(*tensors, *rest)
 
 
-attention.register_autograd(lambda ctx, d_out, _: (*_gradients(ctx, d_out), *[None] * 7), setup_context=_save)
-attention_backward.register_autograd(_refuse_second_derivative)
+attention.register_autograd(lambda ctx, d_out, _: (*gradients(ctx, d_out), *[None] * 7), setup_context=save)
+attention_backward.register_autograd(refuse_second_derivative)
 # torch.library.register_autocast fixes the dtype, where SDPA follows the context's.
 _library = torch.library.Library("attnproc", "FRAGMENT")
 for _key in ("AutocastCPU", "AutocastCUDA"):
@@ -156,5 +159,10 @@ class EagerAttention(torch.autograd.Function):
         return out
 
     @staticmethod
-    def backward(ctx: Any, *d_out: Tensor) -> tuple[Tensor | None, ...]:
-        return *_gradients(ctx, *d_out), None, None
+    def backward(ctx: Any, *d_outs: Tensor) -> tuple[Tensor | None, ...]:
+        (d_out,) = d_outs
+        # With create_graph=True the operator must run: it is what refuses a second derivative.
+        if torch.is_grad_enabled() or not is_plain(d_out) or torch_private.may_be_batched_gradient(d_out):
+            return *gradients(ctx, d_out), None, None
+        q, k, v, mask, out, stats, seed = ctx.saved_tensors
+        return *backends.backward(d_out, q, k, v, mask, out, stats, seed, ctx.options), None, None

@@ -19,6 +19,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from attnproc.runtime.isolation import is_checking
 from attnproc_kernels.attention.problem import LOG2_E, score_unit
 
 # The most (queries, keys, elements) in a tile. A GPU wants few, large launches. On a CPU the elements are per thread:
@@ -199,7 +200,9 @@ class _Tiles:
     ) -> None:
         self.mask, self.causal, self.scale, self.dropout_p, self.seed = mask, causal, scale, dropout_p, seed
         self.unit = score_unit(scale, mask)
-        self.device, self.dtype = q.device, torch.promote_types(q.dtype, torch.float32)
+        # A global setting can round a CPU's float32 products to bfloat16. None reaches float64.
+        narrowest = torch.float64 if q.is_cpu and is_checking() else torch.float32
+        self.device, self.dtype = q.device, torch.promote_types(q.dtype, narrowest)
         batch, queries, heads, _ = q.shape
         _, keys, kv_heads, _ = k.shape
         self.shape = (batch, kv_heads, heads // max(kv_heads, 1), queries, keys)

@@ -1,7 +1,8 @@
 """`attention` with the arguments, layout and broadcasting of torch's function."""
 
 import math
-from types import BuiltinFunctionType
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +11,8 @@ from torch import Tensor
 
 from attnproc.ops.attention.arguments import check_types, mask_values
 from attnproc.ops.attention.function import attend
-from attnproc.runtime.watchers import sdpa_is_awaited
+from attnproc.runtime import torch_private
+from attnproc.runtime.watchers import answering_sdpa, waiting_modes
 from attnproc.settings import Settings
 
 
@@ -31,23 +33,50 @@ def scaled_dot_product_attention(
     In memory the result has its tokens before its heads, so the usual `.transpose(1, 2).flatten(2)` copies nothing.
     """
     check_types(query, key, value)
-    if sdpa_is_awaited():
-        return _offer_to_modes(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
+    settings = Settings(backend)
+    if not (modes := waiting_modes()):
+        return compute(settings, query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+    arguments = query, key, value, attn_mask, dropout_p, is_causal
+    # A mode waits for whatever function has torch's name now. If that is a wrapper which has led here, passing the call
+    # on would run it twice. LayerSkip is the mode that was made to answer all the same.
+    named = F.scaled_dot_product_attention
+    if getattr(named, "func", named) is scaled_dot_product_attention or (
+        named is not torch_private.sdpa and any(mode.startswith("diffusers.") for mode in modes)
+    ):
+        # This takes the mode off the stack first, so a call that it passes on does not come back to it.
+        return torch.overrides.handle_torch_function(named, arguments, *arguments, scale=scale, enable_gqa=enable_gqa)
+    return run_on_ours(settings, torch_private.sdpa, *arguments, scale=scale, enable_gqa=enable_gqa)
+
+
+def compute(
+    settings: Settings,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """`scaled_dot_product_attention`, for callers who have seen to it that nobody else is waiting for the call."""
     leading = None
     if not _is_folded(query, key, value, enable_gqa):
         leading, (query, key, value, attn_mask) = _fold(query, key, value, attn_mask, enable_gqa)
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    out = attend(q, k, v, Settings(backend), attn_mask, is_causal, scale, dropout_p).transpose(1, 2)
+    out = attend(q, k, v, settings, attn_mask, is_causal, scale, dropout_p).transpose(1, 2)
     return out if leading is None else out.view(*leading, *out.shape[2:])
 
 
-def _offer_to_modes(*arguments: Any, **keywords: Any) -> Tensor:
-    """Make the call that a mode is waiting for: one of whatever function has torch's name now."""
-    awaited = F.scaled_dot_product_attention
-    if isinstance(awaited, BuiltinFunctionType):
-        return awaited(*arguments, **keywords)
-    # That may be us. This takes the mode off the stack first, so a call that it passes on does not come back here.
-    return torch.overrides.handle_torch_function(awaited, arguments, *arguments, **keywords)
+def run_on_ours(settings: Settings, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Run code as it is, and compute those of its calls of torch's SDPA that no mode answers."""
+    return answering_sdpa(partial(_compute_for_others, settings), function, *args, **kwargs)
+
+
+def _compute_for_others(settings: Settings, query: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Code that was written for torch's function may `.view` the result of a contiguous query."""
+    out = compute(settings, query, *args, **kwargs)
+    return out.contiguous() if query.is_contiguous() else out
 
 
 def _is_folded(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> bool:

@@ -11,7 +11,7 @@ from attnproc_kernels.prologue import Stream
 
 
 def prologue(*streams: Stream, settings: Settings) -> Tensor:
-    """The streams, normed and rotated, one after another along the tokens. The tables get no gradient."""
+    """The streams, normed and rotated, one after another along the tokens. The tables are constants."""
     first = streams[0]
     if len(streams) > 1 and any(_traits(stream) != _traits(first) for stream in streams[1:]):
         return torch.cat([prologue(stream, settings=settings) for stream in streams], 1)
@@ -27,9 +27,11 @@ def prologue(*streams: Stream, settings: Settings) -> Tensor:
 
 
 def _is_for_plain_torch(streams: tuple[Stream, ...]) -> bool:
-    return (
+    return bool(
         streams[0].norm.kind == "none"
         or torch_private.may_have_tangents()  # An operator would drop a tangent without a word.
+        or torch_private.may_be_transforming()  # torch.func can neither map nor differentiate one that takes a list.
+        or torch.jit.is_tracing()  # Nor can the tracer record one.
         # The compiler fuses a lone norm as well as we do, and launches it more cheaply.
         or (torch.compiler.is_compiling() and all(stream.rope is None for stream in streams))
     )

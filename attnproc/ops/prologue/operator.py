@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from attnproc.ops.prologue import backends, reference
+from attnproc.runtime import torch_private
 from attnproc.runtime.watchers import is_plain
 from attnproc.settings import Settings
 from attnproc_kernels.prologue import Form, Norm, Rope, Stream
@@ -93,8 +94,10 @@ def _gradients(ctx: Any, d_out: Tensor, needed: Sequence[bool]) -> list[Tensor |
     gradients: list[Tensor | None] = []
     for stream, d_part in zip(streams, d_parts, strict=True):
         tensors, description = flatten([stream])
-        affine_grad = any(needed[len(gradients) + 1 : len(gradients) + len(tensors)])
-        if torch.is_grad_enabled():  # This pass will be differentiated in its turn, which the reference can be.
+        wanted = needed[len(gradients) : len(gradients) + len(tensors)]
+        tables = 0 if stream.rope is None else 2
+        affine_grad = any(wanted[1 : len(wanted) - tables])
+        if _needs_the_reference(d_part):
             dx, d_affine = reference.backward(d_part, stream, affine_grad)
         elif is_plain(d_part):
             dx, d_affine = backends.backward(d_part, stream, affine_grad, ctx.settings)
@@ -102,7 +105,16 @@ def _gradients(ctx: Any, d_out: Tensor, needed: Sequence[bool]) -> list[Tensor |
             dx, d_affine = prologue_backward(d_part, affine_grad, tensors, ctx.settings.backend, *description)
         found = [dx, *d_affine.unbind()] if affine_grad and d_affine is not None else [dx]
         gradients += [*found, *[None] * (len(tensors) - len(found))]
+        if tables and any(wanted[-tables:]):  # They were constants when the call was traced.
+            gradients[-tables:] = reference.table_gradients(d_part, stream)
     return gradients
+
+
+def _needs_the_reference(d_out: Tensor) -> bool:
+    """Whether this pass will be differentiated in its turn, or is mapped over many gradients."""
+    return bool(
+        torch.is_grad_enabled() or torch_private.may_be_transforming() or torch_private.may_be_batched_gradient(d_out)
+    )
 
 
 prologue.register_autograd(

@@ -47,13 +47,20 @@ def backward(d_out: Tensor, stream: Stream, affine_grad: bool) -> tuple[Tensor, 
     d_affine = None
     if affine_grad:
         terms = [dy * unit] if norm.bias is None else [dy * unit, dy]
-        d_affine = torch.stack([term.flatten(0, -2).sum(0) for term in terms])
+        d_affine = torch.stack([term.reshape(-1, term.shape[-1]).sum(0) for term in terms])
     if norm.weight is not None:
         dy = dy * norm.weight
     dx = dy - unit * (dy * unit).mean(-1, keepdim=True)
     if norm.kind == "layer":
         dx = dx - dy.mean(-1, keepdim=True)
     return (dx * inverse_rms).reshape(x.shape).to(x.dtype).contiguous(), d_affine
+
+
+def table_gradients(d_out: Tensor, stream: Stream) -> tuple[Tensor, Tensor]:
+    """Of a rotated stream's cos and sin. No kernel computes them."""
+    assert stream.rope is not None
+    cos, sin, pairwise = stream.rope
+    return torch.func.vjp(lambda c, s: forward(stream._replace(rope=Rope(c, s, pairwise))), cos, sin)[1](d_out)
 
 
 def wide_dtype(x: Tensor) -> torch.dtype:
@@ -80,5 +87,5 @@ def _tables(rope: Rope, x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _quarter_turn(x: Tensor) -> Tensor:
-    even, odd = x.unflatten(-1, (-1, 2)).unbind(-1)
-    return torch.stack([-odd, even], -1).flatten(-2)
+    even, odd = x.reshape(*x.shape[:-1], x.shape[-1] // 2, 2).unbind(-1)  # `is_grads_batched` has no `unflatten`.
+    return torch.stack([-odd, even], -1).reshape(x.shape)

@@ -1,6 +1,5 @@
 """Hand-written processors for the families where they beat the twin. Each hands unusual calls to the twin."""
 
-import inspect
 from collections.abc import Iterator
 from importlib import import_module
 
@@ -15,13 +14,7 @@ def _fused_classes() -> Iterator[type]:
             if not str(error.name).startswith("diffusers"):
                 raise
             continue
-        for fused in module.PROCESSORS:
-            signature = inspect.signature(fused.__call__)
-            # A stock processor that takes other arguments has changed since its fused one was written.
-            if list(signature.parameters) == list(inspect.signature(fused.__base__.__call__).parameters):
-                # Attention modules inspect their processor on every call. A stored signature makes that cheap.
-                fused.__call__.__signature__ = signature
-                yield fused
+        yield from module.PROCESSORS
 
 
 FUSED: dict[type, type] = {fused.__bases__[0]: fused for fused in _fused_classes()}

@@ -1,19 +1,28 @@
 """CogVideoX: text and video share their projections, and only the video is rotated."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-from diffusers.models.attention_processor import CogVideoXAttnProcessor2_0
+from diffusers.models import embeddings
+from diffusers.models.attention_processor import Attention, CogVideoXAttnProcessor2_0
 from torch import Tensor
 
-from attnproc.processors.fused.parts import QK_NORMS, read_norms, read_rope
+from attnproc.processors.examples import DIM, HEADS, IMAGE, TEXT, WIDTH, tables, tokens
+from attnproc.processors.fused.parts import NORM_CODE, QK_NORMS, read_norms, read_rope
 from attnproc.processors.fused.steps import Layer, attend_alone, project_out
-from attnproc.processors.stand_ins import needs_twin
 from attnproc.settings import Settings
 
 
 class CogVideoXProcessor(CogVideoXAttnProcessor2_0):
     attnproc_settings: Settings
+    stands_in_for = (*NORM_CODE, (embeddings, "apply_rotary_emb"))
+
+    @staticmethod
+    def examples() -> Iterator[tuple[Any, ...]]:
+        layer = Attention(WIDTH, heads=HEADS, dim_head=DIM, qk_norm="layer_norm", bias=True)
+        yield layer, tokens(1, IMAGE), tokens(1, TEXT)
+        yield layer, tokens(2, IMAGE), tokens(2, TEXT), None, tables(IMAGE)
 
     def __call__(
         self,
@@ -27,7 +36,7 @@ class CogVideoXProcessor(CogVideoXAttnProcessor2_0):
         norms = read_norms(attn, QK_NORMS, video.device)
         rope = None if tables is None else read_rope(tables, video.shape[1], video.device)
         unusual_rope = tables is not None and (rope is None or attn.is_cross_attention)
-        if norms is None or unusual_rope or attention_mask is not None or needs_twin(self):
+        if norms is None or unusual_rope or attention_mask is not None:
             return super().__call__(attn, video, text, attention_mask, tables)
 
         layer = Layer(attn, self.attnproc_settings, norms, (attn.heads, -1))

@@ -1,19 +1,28 @@
 """Flux's double and single blocks. One rotary table covers the text and then the image."""
 
+from collections.abc import Iterator
 from typing import Any
 
-from diffusers.models.transformers.transformer_flux import FluxAttnProcessor
+from diffusers.models.transformers.transformer_flux import FluxAttention, FluxAttnProcessor
 from torch import Tensor
 
-from attnproc.processors.fused.parts import JOINT_NORMS, QK_NORMS, read_norms, read_rope
+from attnproc.processors import examples
+from attnproc.processors.examples import DIM, HEADS, IMAGE, TEXT, WIDTH, keep, pack, tokens
+from attnproc.processors.fused.parts import JOINT_NORMS, NORM_CODE, QK_NORMS, read_norms, read_rope
 from attnproc.processors.fused.steps import Layer, attend_alone, attend_jointly, project_out
-from attnproc.processors.stand_ins import needs_twin
 from attnproc.settings import Settings
 from attnproc_kernels.prologue import Rope
 
 
 class FluxProcessor(FluxAttnProcessor):
     attnproc_settings: Settings
+    stands_in_for = NORM_CODE
+
+    @staticmethod
+    def examples() -> Iterator[tuple[Any, ...]]:
+        yield from double_block_examples(FluxAttention)
+        single = FluxAttention(WIDTH, HEADS, DIM, bias=True, pre_only=True)
+        yield single, tokens(2, IMAGE), None, None, examples.tables(IMAGE)
 
     def __call__(
         self,
@@ -32,7 +41,7 @@ def run_block(
     processor: Any, attn: Any, image: Tensor, text: Tensor | None, mask: Tensor | None, tables: Any
 ) -> Tensor | tuple[Tensor, Tensor] | None:
     """A double block's two outputs or a single block's unprojected one. None if the call is one for the twin."""
-    if (text is None) != (attn.added_kv_proj_dim is None) or not is_usual(processor, mask, tables):
+    if (text is None) != (attn.added_kv_proj_dim is None) or not is_usual(mask, tables):
         return None
     text_tokens = 0 if text is None else text.shape[1]
     norms = read_norms(attn, QK_NORMS if text is None else JOINT_NORMS, image.device)
@@ -49,8 +58,16 @@ def run_block(
     return project_out(attn, image), attn.to_add_out(text)
 
 
-def is_usual(processor: Any, mask: Tensor | None, tables: Any) -> bool:
-    return tables is not None and (mask is None or mask.dim() == 4) and not needs_twin(processor)
+def double_block_examples(layer_class: type) -> Iterator[tuple[Any, ...]]:
+    for batch, mask in (1, None), (2, keep(2, 1, 1, TEXT + IMAGE)):
+        layer = layer_class(WIDTH, HEADS, DIM, bias=True, added_kv_proj_dim=WIDTH)
+        if batch == 2:
+            pack(layer, "to_qkv", "to_added_qkv")
+        yield layer, tokens(batch, IMAGE), tokens(batch, TEXT), mask, examples.tables(TEXT + IMAGE)
+
+
+def is_usual(mask: Tensor | None, tables: Any) -> bool:
+    return tables is not None and (mask is None or mask.dim() == 4)
 
 
 PROCESSORS = (FluxProcessor,)

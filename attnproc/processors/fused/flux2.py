@@ -1,10 +1,13 @@
 """Flux.2: double blocks like Flux's, and single blocks in which attention and the MLP share their projections."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from diffusers.models.transformers.transformer_flux2 import (
+    Flux2Attention,
     Flux2AttnProcessor,
+    Flux2ParallelSelfAttention,
     Flux2ParallelSelfAttnProcessor,
     Flux2SwiGLU,
 )
@@ -13,14 +16,20 @@ from torch import Tensor, nn
 from attnproc.ops.attention.function import attend
 from attnproc.ops.prologue.function import prologue
 from attnproc.ops.swiglu.function import join_swiglu
+from attnproc.processors.examples import DIM, HEADS, IMAGE, WIDTH, keep, tables, tokens
 from attnproc.processors.fused import flux
-from attnproc.processors.fused.parts import QK_NORMS, is_watched, read_norms, read_rope
+from attnproc.processors.fused.parts import NORM_CODE, QK_NORMS, is_watched, read_norms, read_rope
 from attnproc.settings import Settings
 from attnproc_kernels.prologue import Stream
 
 
 class Flux2Processor(Flux2AttnProcessor):
     attnproc_settings: Settings
+    stands_in_for = NORM_CODE
+
+    @staticmethod
+    def examples() -> Iterator[tuple[Any, ...]]:
+        return flux.double_block_examples(Flux2Attention)
 
     def __call__(
         self,
@@ -37,6 +46,13 @@ class Flux2Processor(Flux2AttnProcessor):
 
 class Flux2ParallelProcessor(Flux2ParallelSelfAttnProcessor):
     attnproc_settings: Settings
+    stands_in_for = (*NORM_CODE, (Flux2SwiGLU, "forward"), (nn.SiLU, "forward"))
+
+    @staticmethod
+    def examples() -> Iterator[tuple[Any, ...]]:
+        layer = Flux2ParallelSelfAttention(WIDTH, HEADS, DIM)
+        yield layer, tokens(1, IMAGE), None, tables(IMAGE)
+        yield layer, tokens(2, IMAGE), keep(2, 1, 1, IMAGE), tables(IMAGE)
 
     def __call__(
         self,
@@ -47,7 +63,7 @@ class Flux2ParallelProcessor(Flux2ParallelSelfAttnProcessor):
     ) -> Tensor:
         device, settings = hidden_states.device, self.attnproc_settings
         if (
-            not flux.is_usual(self, attention_mask, image_rotary_emb)
+            not flux.is_usual(attention_mask, image_rotary_emb)
             or not _is_stock_swiglu(attn.mlp_act_fn)
             or (norms := read_norms(attn, QK_NORMS, device)) is None
             or (rope := read_rope(image_rotary_emb, hidden_states.shape[1], device)) is None

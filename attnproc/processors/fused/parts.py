@@ -7,11 +7,13 @@ from diffusers.models.normalization import RMSNorm
 from torch import Tensor, nn
 
 from attnproc.runtime import torch_private
+from attnproc.runtime.watchers import PLAIN_TYPES
 from attnproc_kernels.prologue import Norm, Rope
 
 QK_NORMS = ("norm_q", "norm_k")
 JOINT_NORMS = (*QK_NORMS, "norm_added_q", "norm_added_k")
 _NORM_KINDS = {nn.RMSNorm: "rms", RMSNorm: "rms", nn.LayerNorm: "layer"}
+NORM_CODE = tuple((cls, "forward") for cls in _NORM_KINDS)
 
 
 def is_watched(module: nn.Module) -> bool:
@@ -35,13 +37,20 @@ def read_norms(
         weight, bias = module.weight, None if type(module) is nn.RMSNorm else module.bias
         if len(shape) != 1 or not (_is_readable(weight, device) and _is_readable(bias, device)):
             return None
-        norms.append(Norm(kind, module.eps, across_heads, weight, bias))
+        norms.append(Norm(kind, module.eps, across_heads, _computable(weight), _computable(bias)))
     return norms
 
 
 def _is_readable(parameter: Tensor | None, device: torch.device) -> bool:
     """Offloaded parameters are elsewhere, and sharded or quantised ones are subclasses."""
-    return parameter is None or (type(parameter) in (nn.Parameter, Tensor) and parameter.device == device)
+    if parameter is None:
+        return True
+    return (type(parameter) in PLAIN_TYPES or torch_private.is_fake(parameter)) and parameter.device == device
+
+
+def _computable(parameter: Tensor | None) -> Tensor | None:
+    """float8 only stores. Under autocast the stock norm widens it too."""
+    return parameter.float() if parameter is not None and parameter.itemsize == 1 else parameter
 
 
 def read_rope(tables: Any, rows: int, device: torch.device, pairwise: bool = False) -> Rope | None:

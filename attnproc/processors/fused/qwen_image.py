@@ -1,21 +1,32 @@
 """Qwen-Image: joint attention with a complex rotary table for each stream, and a mask over the text's padding."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from diffusers.models.attention_processor import Attention
 from diffusers.models.transformers.transformer_qwenimage import QwenDoubleStreamAttnProcessor2_0
 from torch import Tensor
 
-from attnproc.processors.fused.parts import JOINT_NORMS, read_norms, read_rope
+from attnproc.processors.examples import DIM, HEADS, IMAGE, TEXT, WIDTH, keep, tokens
+from attnproc.processors.fused.parts import JOINT_NORMS, NORM_CODE, read_norms, read_rope
 from attnproc.processors.fused.steps import Layer, attend_jointly, project_out
-from attnproc.processors.stand_ins import needs_twin
 from attnproc.settings import Settings
 from attnproc_kernels.prologue import Rope
 
 
 class QwenImageProcessor(QwenDoubleStreamAttnProcessor2_0):
     attnproc_settings: Settings
+    stands_in_for = NORM_CODE
+
+    @staticmethod
+    def examples() -> Iterator[tuple[Any, ...]]:
+        joint = {"added_kv_proj_dim": WIDTH, "context_pre_only": False, "qk_norm": "rms_norm"}
+        layer = Attention(WIDTH, heads=HEADS, dim_head=DIM, bias=True, **joint)
+        turns = [torch.empty(length, DIM // 2, dtype=torch.complex64) for length in (IMAGE, TEXT)]
+        for batch, mask in (1, None), (2, keep(2, TEXT)):
+            yield layer, tokens(batch, IMAGE), tokens(batch, TEXT), mask, None, turns
 
     def __call__(
         self,
@@ -32,7 +43,6 @@ class QwenImageProcessor(QwenDoubleStreamAttnProcessor2_0):
             or image_rotary_emb is None
             or attention_mask is not None
             or not (text_mask is None or text_mask.dtype == torch.bool)
-            or needs_twin(self)
             or (norms := read_norms(attn, JOINT_NORMS, image.device)) is None
             or (image_rope := _read_rope(image_rotary_emb[0], image)) is None
             or (text_rope := _read_rope(image_rotary_emb[1], text)) is None

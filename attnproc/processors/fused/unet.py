@@ -1,18 +1,29 @@
 """Self- and cross-attention of the UNets and their VAE. An eager UNet step waits for Python, so this does little."""
 
+from collections.abc import Iterator
 from typing import Any
 
-from diffusers.models.attention_processor import AttnProcessor2_0
+import torch
+from diffusers.models.attention_processor import Attention, AttnProcessor2_0
 from torch import Tensor
 
 from attnproc.ops.attention.function import attend
+from attnproc.processors.examples import DIM, HEADS, IMAGE, TEXT, WIDTH, tokens
 from attnproc.processors.fused.steps import project_out
-from attnproc.processors.stand_ins import needs_twin
 from attnproc.settings import Settings
 
 
 class UNetProcessor(AttnProcessor2_0):
     attnproc_settings: Settings
+    stands_in_for = ((Attention, "prepare_attention_mask"),)
+
+    @staticmethod
+    def examples() -> Iterator[tuple[Any, ...]]:
+        layer = Attention(WIDTH, heads=HEADS, dim_head=DIM)
+        yield layer, tokens(1, IMAGE)
+        yield layer, tokens(2, IMAGE), tokens(2, TEXT), torch.empty(2, 1, TEXT)
+        vae = {"bias": True, "norm_num_groups": 4, "residual_connection": True, "rescale_output_factor": 2.0}
+        yield Attention(WIDTH, heads=1, dim_head=WIDTH, **vae), torch.empty(2, WIDTH, 2, 3)
 
     def __call__(
         self,
@@ -27,9 +38,8 @@ class UNetProcessor(AttnProcessor2_0):
         if (
             args
             or kwargs
-            or needs_twin(self)
             or not (attn.spatial_norm is attn.norm_cross is attn.norm_q is attn.norm_k is None)
-            or not (attention_mask is None or _spans_keys(attention_mask, hidden_states, encoder_hidden_states))
+            or not (attention_mask is None or _is_ready(attn, attention_mask, hidden_states, encoder_hidden_states))
         ):
             return super().__call__(attn, hidden_states, encoder_hidden_states, attention_mask, temb, *args, **kwargs)
 
@@ -59,8 +69,10 @@ class UNetProcessor(AttnProcessor2_0):
         return out if attn.rescale_output_factor == 1 else out / attn.rescale_output_factor
 
 
-def _spans_keys(mask: Tensor, tokens: Tensor, context: Tensor | None) -> bool:
+def _is_ready(attn: Any, mask: Tensor, tokens: Tensor, context: Tensor | None) -> bool:
     """Whether the mask is [batch, 1 or queries, keys]. The stock code pads other lengths and takes a mask a head."""
+    if type(attn) is not Attention or "prepare_attention_mask" in vars(attn):
+        return False
     keys = tokens if context is None else context
     return mask.dim() == keys.dim() == 3 and mask.shape[0] == keys.shape[0] and mask.shape[2] == keys.shape[1]
 

@@ -1,19 +1,26 @@
 """Wan's self-attention, whose norms span all heads. Its cross-attention has no rotation, so nothing to fuse."""
 
+from collections.abc import Iterator
 from typing import Any
 
-from diffusers.models.transformers.transformer_wan import WanAttnProcessor
+from diffusers.models.transformers.transformer_wan import WanAttention, WanAttnProcessor
 from torch import Tensor
 
-from attnproc.processors.fused.parts import QK_NORMS, read_norms, read_rope
+from attnproc.processors.examples import DIM, HEADS, IMAGE, WIDTH, pack, tables, tokens
+from attnproc.processors.fused.parts import NORM_CODE, QK_NORMS, read_norms, read_rope
 from attnproc.processors.fused.steps import Layer, attend_alone, project_out
-from attnproc.processors.stand_ins import needs_twin
 from attnproc.settings import Settings
 from attnproc_kernels.prologue import Rope
 
 
 class WanProcessor(WanAttnProcessor):
     attnproc_settings: Settings
+    stands_in_for = NORM_CODE
+
+    @staticmethod
+    def examples() -> Iterator[tuple[Any, ...]]:
+        yield WanAttention(WIDTH, HEADS, DIM), tokens(2, IMAGE), None, None, tables(1, IMAGE, 1)
+        yield pack(WanAttention(WIDTH, HEADS, DIM), "to_qkv"), tokens(1, IMAGE), None, None, tables(1, IMAGE, 1)
 
     def __call__(
         self,
@@ -26,7 +33,6 @@ class WanProcessor(WanAttnProcessor):
         if (
             not (encoder_hidden_states is attention_mask is attn.add_k_proj is None)
             or attn.is_cross_attention
-            or needs_twin(self)
             or (norms := read_norms(attn, QK_NORMS, hidden_states.device, across_heads=True)) is None
             or (rope := _read_rope(rotary_emb, hidden_states)) is None
         ):

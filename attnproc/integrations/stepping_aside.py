@@ -1,0 +1,58 @@
+"""When someone else is waiting for SDPA, a layer runs the stock code, so that they get the call that they expect."""
+
+from collections.abc import Callable
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+import torch.nn.functional as F
+from torch.overrides import has_torch_function
+
+from attnproc.ops.attention.sdpa import run_on_ours, scaled_dot_product_attention
+from attnproc.runtime import torch_private
+from attnproc.runtime.foreign_code import origin
+from attnproc.runtime.watchers import is_exporting_to_onnx, waiting_modes, waiting_subclasses
+from attnproc.settings import Settings
+
+# Most wait only during a step, so `patch` can know of them only from a layer's last call.
+_last_waiting: WeakKeyDictionary[object, list[str]] = WeakKeyDictionary()
+
+
+def is_due(layer: object, arguments: tuple[Any, ...]) -> bool:
+    """Whether this call of a processor or module must step aside."""
+    waiting = waiting_modes()
+    if has_torch_function(arguments):
+        waiting += waiting_subclasses(arguments)
+    if not torch.compiler.is_dynamo_compiling():
+        if waiting:
+            _last_waiting[layer] = waiting
+        elif _last_waiting:
+            _last_waiting.pop(layer, None)
+    return bool(waiting) or _sdpa_is_replaced() or is_exporting_to_onnx()
+
+
+def run(settings: Settings, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Run stock code as it is. Calls that are left for torch's own SDPA, we compute."""
+    if _sdpa_is_replaced() or is_exporting_to_onnx():
+        return stock(*args, **kwargs)
+    return run_on_ours(settings, stock, *args, **kwargs)
+
+
+def stock_reason() -> str | None:
+    """Why no layer that calls SDPA reaches us for now; None if they do."""
+    return replaced("F.scaled_dot_product_attention", F.scaled_dot_product_attention) if _sdpa_is_replaced() else None
+
+
+def note(layer: object) -> str | None:
+    """Who gets this layer's SDPA calls before we do, if anyone."""
+    waiting = waiting_modes() or _last_waiting.get(layer)
+    return f"attnproc steps aside for {', '.join(waiting)}, which gets the SDPA calls first" if waiting else None
+
+
+def replaced(name: str, replacement: object) -> str:
+    return f"{name} was replaced by code from {origin(replacement)}, for which attnproc steps aside"
+
+
+def _sdpa_is_replaced() -> bool:
+    named = F.scaled_dot_product_attention
+    return named is not torch_private.sdpa and named is not scaled_dot_product_attention

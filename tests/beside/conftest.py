@@ -1,0 +1,1 @@
+from tests.common import exact_convolutions  # noqa: F401

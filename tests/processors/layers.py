@@ -1,0 +1,97 @@
+"""One attention layer of every fused family, and of each kind of twin, with the call that its model makes."""
+
+import copy
+import functools
+from typing import NamedTuple
+
+import pytest
+import torch
+from diffusers.models.attention_processor import FusedAttnProcessor2_0
+from torch import nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+import attnproc
+from tests.common import wan_vae
+from tests.pipelines import predict
+from tests.processors import test_twins
+from tests.processors.fused.models import FAMILIES, denoiser
+
+FUSED = (*FAMILIES, "flux2-single")
+PROCESSORS = (*FUSED, "twin-sdpa", "twin-dispatcher")
+LAYERS = (*PROCESSORS, "twin-module")
+every_layer = pytest.mark.parametrize("name", LAYERS)
+either_order = pytest.mark.parametrize("order", ["before patch", "after patch"])
+
+
+class Layer(nn.Module):
+    """A function of the layer's first argument, `tokens`, to all its outputs in one row."""
+
+    def __init__(self, attn, tokens, args, kwargs):
+        super().__init__()
+        self.attn, self.tokens, self.args, self.kwargs = attn, tokens, args, kwargs
+
+    def forward(self, tokens=None, **more):
+        out = self.attn(self.tokens if tokens is None else tokens, *self.args, **self.kwargs, **more)
+        return torch.cat([x.flatten() for x in tree_leaves(out)])
+
+    @property
+    def method(self):
+        """The stock class, and the name of its method that attends."""
+        return (self.attn.processor.__class__, "__call__") if hasattr(self.attn, "processor") else self._module_method
+
+    @property
+    def _module_method(self):
+        return next(cls for cls in type(self.attn).__mro__ if cls.__module__.startswith("diffusers")), "forward"
+
+
+class Pair(NamedTuple):
+    stock: Layer
+    ours: Layer
+
+
+def layer(name, device="cpu"):
+    return copy.deepcopy(_captured(name, str(device)))
+
+
+def pair(name, device="cpu", backend="auto"):
+    stock, ours = layer(name, device), layer(name, device)
+    attnproc.patch(ours, backend)
+    return Pair(stock, ours)
+
+
+def changed(name, order, change, device="cpu"):
+    """(the stock result before, the stock layer, ours), where `change(stock)` came before or after ours first ran."""
+    stock, ours = layer(name, device), layer(name, device)
+    before = stock()
+    if order == "after patch":
+        attnproc.patch(ours)
+        ours()
+    change(stock)
+    if order == "before patch":
+        attnproc.patch(ours)
+    return before, stock, ours
+
+
+@functools.cache
+@torch.no_grad()
+def _captured(name, device):
+    if name == "twin-module":
+        block = wan_vae(device)[0].encoder.mid_block.attentions[0]
+        block.proj.weight.normal_()
+        return Layer(block, torch.randn(2, 8, 1, 3, 3, device=device), (), {})
+    if name == "twin-dispatcher":
+        model, inputs = test_twins.build("LTXVideoTransformer3DModel", device)
+    else:
+        model, inputs = denoiser({"twin-sdpa": "sd", "flux2-single": "flux2"}.get(name, name), device=device)
+    calls = []
+    layers = [module for module in model.modules() if hasattr(module, "processor")]
+    hooks = [module.register_forward_pre_hook(lambda *call: calls.append(call), with_kwargs=True) for module in layers]
+    predict(model, inputs)
+    for hook in hooks:
+        hook.remove()
+    attn, args, kwargs = calls[-1 if name == "flux2-single" else 0]
+    args, kwargs = tree_map_only(torch.Tensor, torch.clone, (args, kwargs))
+    if name == "twin-sdpa":
+        attn.fuse_projections()
+        attn.set_processor(FusedAttnProcessor2_0())
+    return Layer(attn, args[0] if args else kwargs.pop("hidden_states"), args[1:], kwargs)
