@@ -2,7 +2,6 @@
 
 import copy
 import functools
-from typing import NamedTuple
 
 import pytest
 import torch
@@ -11,6 +10,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import attnproc
+from attnproc.processors.switching import stock_class
 from tests.common import wan_vae
 from tests.pipelines import predict
 from tests.processors import test_twins
@@ -37,16 +37,9 @@ class Layer(nn.Module):
     @property
     def method(self):
         """The stock class, and the name of its method that attends."""
-        return (self.attn.processor.__class__, "__call__") if hasattr(self.attn, "processor") else self._module_method
-
-    @property
-    def _module_method(self):
-        return next(cls for cls in type(self.attn).__mro__ if cls.__module__.startswith("diffusers")), "forward"
-
-
-class Pair(NamedTuple):
-    stock: Layer
-    ours: Layer
+        if hasattr(self.attn, "processor"):
+            return self.attn.processor.__class__, "__call__"
+        return stock_class(self.attn), "forward"
 
 
 def layer(name, device="cpu"):
@@ -56,7 +49,7 @@ def layer(name, device="cpu"):
 def pair(name, device="cpu", backend="auto"):
     stock, ours = layer(name, device), layer(name, device)
     attnproc.patch(ours, backend)
-    return Pair(stock, ours)
+    return stock, ours
 
 
 def changed(name, order, change, device="cpu"):

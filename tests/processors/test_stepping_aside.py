@@ -91,7 +91,7 @@ def test_a_default_device_keeps_the_fused_processor(name, device):
     assert not layers
 
 
-@pytest.mark.parametrize("name", ["cogvideox-5b", "twin-dispatcher"])
+@pytest.mark.parametrize("name", ["cogvideox-5b", "twin-sdpa"])
 @pytest.mark.parametrize("way", ["mode", "assignment"])
 def test_a_compiled_layer_steps_aside_too(name, way, monkeypatch):
     torch.compiler.reset()
