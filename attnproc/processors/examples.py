@@ -26,7 +26,7 @@ def tokens(batch: int, length: int) -> Tensor:
     return torch.empty(batch, length, WIDTH)
 
 
-def tables(*shape: int) -> tuple[Tensor, Tensor]:
+def rope_tables(*shape: int) -> tuple[Tensor, Tensor]:
     """cos and sin."""
     return torch.empty(*shape, DIM), torch.empty(*shape, DIM)
 

@@ -8,7 +8,7 @@ from diffusers.models import embeddings
 from diffusers.models.attention_processor import Attention, CogVideoXAttnProcessor2_0
 from torch import Tensor
 
-from attnproc.processors.examples import DIM, HEADS, IMAGE, TEXT, WIDTH, tables, tokens
+from attnproc.processors.examples import DIM, HEADS, IMAGE, TEXT, WIDTH, rope_tables, tokens
 from attnproc.processors.fused.parts import NORM_CODE, QK_NORMS, read_norms, read_rope
 from attnproc.processors.fused.steps import Layer, attend_alone, project_out
 from attnproc.settings import Settings
@@ -22,7 +22,7 @@ class CogVideoXProcessor(CogVideoXAttnProcessor2_0):
     def examples() -> Iterator[tuple[Any, ...]]:
         layer = Attention(WIDTH, heads=HEADS, dim_head=DIM, qk_norm="layer_norm", bias=True)
         yield layer, tokens(1, IMAGE), tokens(1, TEXT)
-        yield layer, tokens(2, IMAGE), tokens(2, TEXT), None, tables(IMAGE)
+        yield layer, tokens(2, IMAGE), tokens(2, TEXT), None, rope_tables(IMAGE)
 
     def __call__(
         self,

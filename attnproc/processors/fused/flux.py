@@ -6,8 +6,7 @@ from typing import Any
 from diffusers.models.transformers.transformer_flux import FluxAttention, FluxAttnProcessor
 from torch import Tensor
 
-from attnproc.processors import examples
-from attnproc.processors.examples import DIM, HEADS, IMAGE, TEXT, WIDTH, keep, pack, tokens
+from attnproc.processors.examples import DIM, HEADS, IMAGE, TEXT, WIDTH, keep, pack, rope_tables, tokens
 from attnproc.processors.fused.parts import JOINT_NORMS, NORM_CODE, QK_NORMS, read_norms, read_rope
 from attnproc.processors.fused.steps import Layer, attend_alone, attend_jointly, project_out
 from attnproc.settings import Settings
@@ -22,7 +21,7 @@ class FluxProcessor(FluxAttnProcessor):
     def examples() -> Iterator[tuple[Any, ...]]:
         yield from double_block_examples(FluxAttention)
         single = FluxAttention(WIDTH, HEADS, DIM, bias=True, pre_only=True)
-        yield single, tokens(2, IMAGE), None, None, examples.tables(IMAGE)
+        yield single, tokens(2, IMAGE), None, None, rope_tables(IMAGE)
 
     def __call__(
         self,
@@ -63,7 +62,7 @@ def double_block_examples(layer_class: type) -> Iterator[tuple[Any, ...]]:
         layer = layer_class(WIDTH, HEADS, DIM, bias=True, added_kv_proj_dim=WIDTH)
         if batch == 2:
             pack(layer, "to_qkv", "to_added_qkv")
-        yield layer, tokens(batch, IMAGE), tokens(batch, TEXT), mask, examples.tables(TEXT + IMAGE)
+        yield layer, tokens(batch, IMAGE), tokens(batch, TEXT), mask, rope_tables(TEXT + IMAGE)
 
 
 def is_usual(mask: Tensor | None, tables: Any) -> bool:

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from attnproc.ops.attention.function import attend
 from attnproc.ops.prologue.function import prologue
 from attnproc.ops.swiglu.function import join_swiglu
-from attnproc.processors.examples import DIM, HEADS, IMAGE, WIDTH, keep, tables, tokens
+from attnproc.processors.examples import DIM, HEADS, IMAGE, WIDTH, keep, rope_tables, tokens
 from attnproc.processors.fused import flux
 from attnproc.processors.fused.parts import NORM_CODE, QK_NORMS, is_watched, read_norms, read_rope
 from attnproc.settings import Settings
@@ -51,8 +51,8 @@ class Flux2ParallelProcessor(Flux2ParallelSelfAttnProcessor):
     @staticmethod
     def examples() -> Iterator[tuple[Any, ...]]:
         layer = Flux2ParallelSelfAttention(WIDTH, HEADS, DIM)
-        yield layer, tokens(1, IMAGE), None, tables(IMAGE)
-        yield layer, tokens(2, IMAGE), keep(2, 1, 1, IMAGE), tables(IMAGE)
+        yield layer, tokens(1, IMAGE), None, rope_tables(IMAGE)
+        yield layer, tokens(2, IMAGE), keep(2, 1, 1, IMAGE), rope_tables(IMAGE)
 
     def __call__(
         self,

@@ -6,7 +6,7 @@ from typing import Any
 from diffusers.models.transformers.transformer_wan import WanAttention, WanAttnProcessor
 from torch import Tensor
 
-from attnproc.processors.examples import DIM, HEADS, IMAGE, WIDTH, pack, tables, tokens
+from attnproc.processors.examples import DIM, HEADS, IMAGE, WIDTH, pack, rope_tables, tokens
 from attnproc.processors.fused.parts import NORM_CODE, QK_NORMS, read_norms, read_rope
 from attnproc.processors.fused.steps import Layer, attend_alone, project_out
 from attnproc.settings import Settings
@@ -19,8 +19,8 @@ class WanProcessor(WanAttnProcessor):
 
     @staticmethod
     def examples() -> Iterator[tuple[Any, ...]]:
-        yield WanAttention(WIDTH, HEADS, DIM), tokens(2, IMAGE), None, None, tables(1, IMAGE, 1)
-        yield pack(WanAttention(WIDTH, HEADS, DIM), "to_qkv"), tokens(1, IMAGE), None, None, tables(1, IMAGE, 1)
+        yield WanAttention(WIDTH, HEADS, DIM), tokens(2, IMAGE), None, None, rope_tables(1, IMAGE, 1)
+        yield pack(WanAttention(WIDTH, HEADS, DIM), "to_qkv"), tokens(1, IMAGE), None, None, rope_tables(1, IMAGE, 1)
 
     def __call__(
         self,
