@@ -37,7 +37,9 @@ def patch(target: Any, backend: str = "auto") -> Report:
 
 def patch_with(target: Any, settings: Settings) -> Report:
     components = {name: _patch_model(model, settings) for name, model in _models(target).items()}
-    report = Report(type(target).__name__, {name: found for name, found in components.items() if found != Component()})
+    report = Report(
+        type(target).__name__, {name: found for name, found in components.items() if found != Component()}, settings
+    )
     for failure in after_import.failures.values():
         warnings.warn(failure, stacklevel=3)
     if not report.taken:

@@ -3,6 +3,9 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
+from attnproc.ops.attention import serving
+from attnproc.settings import Settings
+
 
 @dataclass
 class Component:
@@ -18,6 +21,7 @@ class Component:
 class Report:
     target: str
     components: dict[str, Component]
+    settings: Settings = Settings()
 
     @property
     def taken(self) -> int:
@@ -38,4 +42,6 @@ class Report:
             lines.append(f"{name:{width}}  {layers.fused:5}  {layers.attention_only:14}  {layers.stock.total():5}")
             lines += [f"  {count} attention only: {note}" for note, count in layers.notes.items()]
             lines += [f"  {count} stock: {reason}" for reason, count in layers.stock.items()]
+        if self.taken:  # Asked only now, because asking starts CUDA, after which a process cannot fork.
+            lines.append(serving.describe(serving.best_device(), self.settings))
         return "\n".join(lines)

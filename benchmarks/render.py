@@ -13,9 +13,10 @@ from html import escape
 from pathlib import Path
 
 from attnproc.cli.bench.plan import SECTIONS, Case
-from attnproc.cli.bench.results import Record, Results, both, duration, mebibytes, served_by, teraflops
+from attnproc.cli.bench.results import Record, Results, both, duration, mebibytes, teraflops
 from attnproc.cli.models import MODELS
 from attnproc.cli.shapes import SHAPES
+from attnproc.ops.attention.serving import served_by
 
 ROOT = Path(__file__).resolve().parent.parent
 RESULTS = Path("benchmarks/h100.json")

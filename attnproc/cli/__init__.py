@@ -5,7 +5,8 @@ import inspect
 from collections.abc import Sequence
 
 from attnproc.cli import bench, demo, doctor
-from attnproc.cli.common import UsageError, best_device
+from attnproc.cli.common import UsageError
+from attnproc.ops.attention.serving import best_device
 from attnproc_kernels.runtime import cards
 
 COMMANDS = {"demo": demo, "doctor": doctor, "bench": bench}

@@ -41,10 +41,6 @@ def one_line(error: BaseException) -> str:
     return f"{type(error).__name__}: {first_line}"
 
 
-def best_device() -> torch.device:
-    return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
-
-
 def half_dtype(device: torch.device, wanted: torch.dtype) -> torch.dtype:
     """What a model meant for `wanted` runs in here: float16 on a GPU that has no bfloat16, float32 elsewhere."""
     if device.type != "cuda":

@@ -13,7 +13,8 @@ import torch
 from PIL import Image, ImageDraw
 
 from attnproc import dispatch
-from attnproc.cli.common import DTYPES, UsageError, best_device, half_dtype, hardware, one_line, positive
+from attnproc.cli.common import DTYPES, UsageError, half_dtype, hardware, one_line, positive
+from attnproc.ops.attention.serving import best_device
 from attnproc.patching import patch
 
 DEFAULT_MODEL = "google/ddpm-cifar10-32"

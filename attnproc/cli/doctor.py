@@ -17,13 +17,12 @@ from tqdm import tqdm
 
 from attnproc import dispatch
 from attnproc.cli.bench.kernels import measure_passes
-from attnproc.cli.bench.results import served_by
 from attnproc.cli.bench.timing import Stopwatch
-from attnproc.cli.common import DTYPES, as_stock_would, best_device, half_dtype, hardware, one_line, versions
+from attnproc.cli.common import DTYPES, as_stock_would, half_dtype, hardware, one_line, versions
 from attnproc.cli.models import MODELS
 from attnproc.cli.shapes import SHAPES, Inputs, Shape, exact_head, head_error, relative_error
 from attnproc.ops.attention.function import attention, explain
-from attnproc.ops.attention.serving import describe
+from attnproc.ops.attention.serving import best_device, describe, served_by
 from attnproc.patching import patch
 from attnproc.settings import BACKEND_NAMES, Settings
 

@@ -7,7 +7,7 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import torch
 
-from attnproc.runtime import isolation, selfcheck, triton_support, warnings
+from attnproc.runtime import isolation, racing, selfcheck, triton_support, warnings
 from attnproc.settings import Settings
 
 # Every new length is a new entry. Making one again takes well under a millisecond.
@@ -144,4 +144,5 @@ def forget() -> None:
     for memory in (remembered, _kernels, used):
         memory.clear()
     selfcheck.forget()
+    racing.forget()
     warnings.forget()

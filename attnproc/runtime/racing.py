@@ -6,6 +6,8 @@ from time import perf_counter
 
 import torch
 
+from attnproc.runtime.isolation import isolated
+
 Run = Callable[[], object]
 
 _ROUNDS = 3
@@ -22,7 +24,7 @@ def times(key: Hashable, device: torch.device, line_up: Callable[[], dict[str, R
         capturing = device.type == "cuda" and torch.cuda.is_current_stream_capturing()
         if capturing or torch.jit.is_tracing() or torch.compiler.is_compiling():
             return None
-        with _lock, torch.no_grad(), torch.autocast(device.type, enabled=False):
+        with _lock, isolated(device):
             if key not in _results:
                 _results[key] = _race(line_up(), device)
     return _results[key]

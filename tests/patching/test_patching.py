@@ -105,7 +105,9 @@ def test_the_report_counts_the_layers_and_gives_the_reasons():
     pipe, _ = pipeline("sd")
     pipe.vae.set_default_attn_processor()
     report = attnproc.patch(pipe)
-    assert str(report).splitlines() == [
+    *table, backend = str(report).splitlines()
+    assert backend.startswith("backend on ")
+    assert table == [
         "component     fused  attention only  stock",
         "vae               0               0      2",
         "  2 stock: AttnProcessor computes attention without SDPA",

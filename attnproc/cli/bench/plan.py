@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 import torch
 
 from attnproc.cli.bench import kernels, steps
-from attnproc.cli.common import DTYPES, UsageError, best_device, half_dtype
+from attnproc.cli.common import DTYPES, UsageError, half_dtype
 from attnproc.cli.models import MODELS
 from attnproc.cli.shapes import SHAPES
+from attnproc.ops.attention.serving import best_device
 
 
 class Case(NamedTuple):

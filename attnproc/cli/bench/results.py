@@ -1,13 +1,14 @@
 """The results of a run: their JSON file, and how one reads on a terminal."""
 
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from attnproc.cli.bench.plan import Case
 from attnproc.cli.common import UsageError
+from attnproc.ops.attention.serving import served_by
 
 FORMAT = 1
 
@@ -74,10 +75,6 @@ def both(record: Record, figure: str, show: Callable[[Any], str]) -> str:
     """One figure as "theirs / ours", or nothing where it was not measured."""
     values = [record[side].get(figure) for side in ("theirs", "ours")]
     return "" if values == [None, None] else " / ".join("-" if value is None else show(value) for value in values)
-
-
-def served_by(backends: Iterable[str]) -> str:
-    return ", ".join("torch (not ours)" if name == "torch" else name for name in backends)
 
 
 _CASE = "{:<12} {:<19} {:<5} {:<9} "

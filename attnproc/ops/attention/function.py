@@ -36,7 +36,8 @@ def attention(
         causal: Query i sees keys 0 to i. May be combined with a mask.
         scale: 1 / sqrt(dim) unless given.
         dropout_p: The share of weights to drop.
-        backend: "auto", or one of "hopper", "triton" and "chunked", which raises if it cannot serve the call.
+        backend: "auto"; "fastest", which also tries torch's kernels; or one of "hopper", "mma", "triton", "torch" and
+            "chunked", which raises if it cannot serve the call.
 
     Returns:
         A contiguous [batch, queries, heads, v dim], so that `.flatten(2)` is a view.

@@ -3,6 +3,8 @@
 import collections
 import math
 import warnings
+from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -11,8 +13,11 @@ from torch.utils.checkpoint import checkpoint
 
 import attnproc
 from attnproc import dispatch
-from attnproc.ops.attention import backends, sdpa_private, torch_kernels
-from attnproc.runtime import racing
+from attnproc.ops.attention import sdpa_private, torch_kernels
+from attnproc.ops.prologue import backends as prologue_backends
+from attnproc.runtime import racing, triton_support
+from tests.common import assert_matches
+from tests.pipelines import denoiser, predict
 from tests.reference import DEVICE, ON_GPU, Target, both_passes, check, run
 from tests.test_five_failures import ORDERS, stored_as
 
@@ -35,7 +40,6 @@ def races(monkeypatch):
         return {name: 1.0 if name.startswith("torch") == (held.winner == "torch") else 2.0 for name in entrants}
 
     held = Races()
-    racing.forget()
     monkeypatch.setattr(racing, "_race", race)
     return held
 
@@ -210,6 +214,32 @@ def test_what_torch_cannot_do_stays_with_ours(races, changes, reason):
         explain(case.but(backend="torch"))
 
 
+def test_the_report_does_not_pass_torchs_kernel_off_as_ours(races):
+    model, inputs = denoiser("flux", device=DEVICE)
+    expected = predict(model, inputs)
+    assert "not ours" not in str(attnproc.patch(model)).splitlines()[-1]
+    assert "not ours" in str(attnproc.patch(model, "torch")).splitlines()[-1]
+    report = attnproc.patch(model, "fastest")
+    with torch.no_grad():
+        assert_matches(predict(model, inputs), expected)
+    assert str(report).endswith("Used so far: torch (not ours)")
+
+
+def test_the_fused_prologue_stays_when_torch_wins(races, monkeypatch):
+    from attnproc_kernels.prologue import launchers
+
+    monkeypatch.setattr(triton_support, "interpreting", lambda: False)  # So that the interpreter is not passed over.
+    monkeypatch.setattr(prologue_backends, "TRITON", replace(prologue_backends.TRITON, refusals=lambda call: ()))
+    monkeypatch.setattr(launchers, "forward", launched := mock.Mock(wraps=launchers.forward))
+    model, inputs = denoiser("flux", device=DEVICE)
+    attnproc.patch(model, "fastest")
+    with torch.no_grad():
+        predict(model, inputs)
+        launched.reset_mock()
+        predict(model, inputs)
+    assert launched.called and dispatch.backends_used() == {"torch"}
+
+
 def test_dropout_stays_with_ours(races):
     case = FASTEST.case()
     explanation = attnproc.explain(case.q, case.k, case.v, dropout_p=0.5, backend="fastest")
@@ -217,8 +247,7 @@ def test_dropout_stays_with_ours(races):
 
 
 @pytest.mark.gpu
-def test_the_warning_about_chunked_math_names_the_way_out(races, monkeypatch):
-    monkeypatch.setattr(backends, "BACKENDS", {n: b for n, b in backends.BACKENDS.items() if n in ("mma", "triton")})
+def test_the_warning_about_chunked_math_names_the_way_out(races):
     case = Target("auto", torch.float16).case(dim=520)
     with pytest.warns(dispatch.FallbackWarning, match='backend="fastest".*attnproc doctor'):
         run(case)

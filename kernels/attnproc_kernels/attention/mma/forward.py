@@ -3,7 +3,7 @@
 The softmax subtracts a reference from each score only to keep the exponential in range; any reference gives the same
 result. So most key tiles are QUICK: they keep the reference that they find, with no maximum and no rescaling. A CAREFUL
 tile raises the reference to its maximum, and is right for every input. The first tile is careful, and so is one with
-keys to hide. What else is, depends on the range of the weights:
+keys to hide, and every one over few keys. What else is, depends on the range of the weights:
 
     float16   Trained scores often outgrow 2^16. A warp whose quick row sums overflow does that key tile again.
     bfloat16  They seldom outgrow 2^127. A block checks once, at its end, and if that fails does every key tile again.
@@ -44,7 +44,7 @@ def _scores(s, turn, FIRST: gl.constexpr, C: gl.constexpr):
 
 @gluon.jit
 def _weigh_carefully(sums, s, turn, C: gl.constexpr):
-    """(the sums, with this turn's weights among the shares; those weights, a step each). So do the other two."""
+    """Each way to weigh gives (the sums, with this turn's weights among their shares; those weights, a step each)."""
     scores, highest = (), sums.reference
     for first in gl.static_range(0, C.columns, C.step):
         scores += (hide_keys(_scores(s, turn, first, C), s.words, s.layout, s.batch, turn * C.columns + first, C),)

@@ -8,26 +8,32 @@ GeForce card they are what bounds the kernel.
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+# Two sums an instruction. Before Hopper, bfloat16 has an fma but no add.
+_ADD_FLOAT16 = gl.constexpr("add.rn.f16x2 $0, $1, $2;")
+_ADD_BFLOAT16 = gl.constexpr("{ .reg .b32 ones; mov.b32 ones, 0x3f803f80; fma.rn.bf16x2 $0, $1, ones, $2; }")
+# Two instructions a pair, where `.to` takes three or four.
+_WIDEN_BFLOAT16 = gl.constexpr("shl.b32 $0, $2, 16; and.b32 $1, $2, 0xffff0000;")
+# These share a predicate, in a scope that the first opens and the last closes.
+_OPEN = gl.constexpr("{ .reg .pred seen; setp.ne.u32 seen, 0, 0; mov.b32 $0, 0;")
+_SEE_OVERFLOW = gl.constexpr("setp.geu.or.f32 seen, $1, 0f7F800000, seen; mov.b32 $0, 0;")
+_VOTE = gl.constexpr("vote.sync.any.pred seen, seen, -1; selp.b32 $0, 1, 0, seen; }")
+
 
 @gluon.jit
 def _add_halves(x):
-    """[rows, n] to [rows, n / 2], two 16-bit sums an instruction. Before Hopper, bfloat16 has an fma but no add."""
+    """[rows, n] to [rows, n / 2]"""
     left, right = x.reshape([x.shape[0], 2, x.shape[1] // 2]).permute((0, 2, 1)).split()
-    ADD: gl.constexpr = (
-        "add.rn.f16x2 $0, $1, $2;"
-        if x.dtype == gl.float16
-        else "{ .reg .b32 ones; mov.b32 ones, 0x3f803f80; fma.rn.bf16x2 $0, $1, ones, $2; }"
+    return gl.inline_asm_elementwise(
+        _ADD_FLOAT16 if x.dtype == gl.float16 else _ADD_BFLOAT16, "=r,r,r", [left, right], x.dtype, True, 2
     )
-    return gl.inline_asm_elementwise(ADD, "=r,r,r", [left, right], x.dtype, True, 2)
 
 
 @gluon.jit
 def _widen(x):
     if x.dtype == gl.float16:
         return x.to(gl.float32)
-    else:  # Two instructions a pair, where `.to` takes three or four.
-        WIDEN: gl.constexpr = "shl.b32 $0, $2, 16; and.b32 $1, $2, 0xffff0000;"
-        return gl.inline_asm_elementwise(WIDEN, "=r,=r,r", [x], gl.float32, True, 2)
+    else:
+        return gl.inline_asm_elementwise(_WIDEN_BFLOAT16, "=r,=r,r", [x], gl.float32, True, 2)
 
 
 @gluon.jit
@@ -43,11 +49,8 @@ def shares_of(weights):
 def overflowed_in_warp(shares):
     """Whether any of this warp's shares is infinite or NaN. Other warps may answer otherwise, and branch otherwise.
 
-    Triton turns a tile into a scalar only for a whole block, through shared memory and two barriers. Here the three
-    statements share a predicate instead, in a PTX scope that the first opens and the last closes.
+    Triton's own way from a tile to a scalar serves only a whole block, through shared memory and two barriers.
     """
-    gl.inline_asm_elementwise("{ .reg .pred seen; setp.ne.u32 seen, 0, 0; mov.b32 $0, 0;", "=r", [], gl.int32, False, 1)
-    SEE: gl.constexpr = "setp.geu.or.f32 seen, $1, 0f7F800000, seen; mov.b32 $0, 0;"
-    gl.inline_asm_elementwise(SEE, "=r,f", [shares], gl.int32, False, 1)
-    VOTE: gl.constexpr = "vote.sync.any.pred seen, seen, -1; selp.b32 $0, 1, 0, seen; }"
-    return gl.inline_asm_elementwise(VOTE, "=r", [], gl.int32, False, 1) != 0
+    gl.inline_asm_elementwise(_OPEN, "=r", [], gl.int32, False, 1)
+    gl.inline_asm_elementwise(_SEE_OVERFLOW, "=r,f", [shares], gl.int32, False, 1)
+    return gl.inline_asm_elementwise(_VOTE, "=r", [], gl.int32, False, 1) != 0
