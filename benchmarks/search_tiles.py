@@ -131,6 +131,7 @@ def measure(entry: Entry, built: dict[Tiles, tuple[int, int]], card: Card) -> It
         }[entry.launch]
         family = kernels.MmaKernels(entry.problem, card, {entry.launch: tiles})
         run = partial(family.bind(entry.launch, d_out, q, k, v, None, meaning[1]), q, k, v, None, *tensors)
+        torch.cuda.synchronize()  # The timing has a stream of its own.
         milliseconds = do_bench_cudagraph(run, rep=0.3 if entry.problem.few_keys else 2, return_mode="median")
         if not all(relative_error(*pair) < 0.01 for pair in zip(results, expected, strict=True)):
             raise ArithmeticError(f"{entry} is wrong with {tiles}. Please report this.")
