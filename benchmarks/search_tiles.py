@@ -60,9 +60,9 @@ class Trial(NamedTuple):
 def entries(architecture: int) -> Iterator[Entry]:
     launches: tuple[Launch, ...] = ("forward", "dq", "dkv")
     for few_keys, launch, dim in itertools.product((False, True), launches, DIMS):
-        yield Entry(launch, Problem(torch.float16, dim, dim, few_keys=few_keys, training=True))
+        yield Entry(launch, Problem(torch.float16, dim, dim, few_keys=few_keys, training=launch != "forward"))
         if launch == "forward" and not few_keys and architecture >= 80:
-            yield Entry(launch, Problem(torch.bfloat16, dim, dim, training=True))
+            yield Entry(launch, Problem(torch.bfloat16, dim, dim))
 
 
 def candidates(entry: Entry, card: Any) -> Iterator[Tiles]:
@@ -125,7 +125,7 @@ def measure(entry: Entry, built: dict[Tiles, tuple[int, int]], card: Card) -> It
             continue
         results = [torch.full_like(x, torch.nan) for x in expected]
         tensors = {
-            "forward": (*results, stats),
+            "forward": (*results, None),
             "dq": (d_out, stats, less_delta, out, *results),
             "dkv": (d_out, stats, less_delta, *results),
         }[entry.launch]

@@ -17,6 +17,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import attnproc
 from attnproc import dispatch
+from tests.conftest import ARCHITECTURE
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")
@@ -93,6 +94,8 @@ def out_of_scope(case):
         return "the kernels compute no gradient for a mask"
     if case.backend == "triton" and case.q.dtype == torch.bfloat16 and not ON_GPU:
         return "Triton's interpreter is wrong in bfloat16"
+    if case.backend == "triton" and case.q.dtype == torch.float32 and dim > 256 and ARCHITECTURE in (86, 89, 120):
+        return "float32 above head dim 256 does not fit 99 KB of shared memory"
     if widest := {"hopper": 128, "mma": 160}.get(case.backend):
         if max(dim, v_dim) > widest or dim % 8 or v_dim % 8:
             return f"these kernels take head dims that are multiples of 8, up to {widest}"

@@ -3,18 +3,17 @@
 import torch
 from torch import Tensor
 
-from attnproc.ops.attention import reference
+from attnproc.ops.attention import reference, sample
 from attnproc.ops.attention.arguments import Call
-from attnproc.ops.attention.sample import Sample
 from attnproc.runtime.selfcheck import compare, generator
 from attnproc_kernels.attention.problem import FEW_KEYS, Kernels, Problem
 
 
-def check(kernels: Kernels, call: Call) -> None:
+def check(kernels: Kernels, call: Call, square: bool = False) -> None:
     """Compare with chunked math. That runs on the CPU, where a fault of the GPU's software cannot reach it."""
     problem, device = call.problem, call.device
     scale = problem.dim**-0.5 * (-1 if problem.prescaled else 1)
-    q, k, v, d_out, mask = _awkward_input(problem, scale, small=device.type == "cpu")
+    q, k, v, d_out, mask = _awkward_input(problem, scale, device.type == "cpu", square)
     q_there, k_there, v_there, d_out_there = (x.to(device, problem.dtype) for x in (q, k, v, d_out))
     inputs = (q_there, k_there, v_there, mask if mask is None else mask.to(device))
     options = (problem.causal, scale, 0.0, None)
@@ -31,18 +30,20 @@ def check(kernels: Kernels, call: Call) -> None:
 
 def check_at_size(kernels: Kernels, call: Call) -> None:
     """`check`, and again at the call's own size, beside chunked math on the same device."""
-    check(kernels, call)
-    sample = Sample.like(call)
-    expected = sample.bind(None)()
-    for name, result in sample.bind(kernels)().items():
+    check(kernels, call, sample.is_square_causal(call))
+    trial = sample.Sample.like(call)
+    expected = trial.bind(None)()
+    for name, result in trial.bind(kernels)().items():
         compare(name, result, expected[name].cpu().float(), call.problem.dtype)
 
 
-def _awkward_input(problem: Problem, scale: float, small: bool) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor | None]:
+def _awkward_input(
+    problem: Problem, scale: float, small: bool, square: bool
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor | None]:
     """Ragged tiles, grouped heads, a hole in the mask and one huge score, as float32 values that `dtype` holds."""
     # The interpreter takes milliseconds a tile. On a GPU, 645 keys go once around the longest ring of buffers.
     batch, queries, keys = (1, 19, FEW_KEYS + 3) if small else (2, 197, 645 if problem.dim <= 128 else 165)
-    keys = 77 if problem.few_keys else keys
+    keys = queries if square else 77 if problem.few_keys else keys
     random = generator()
 
     def draw(*shape: int) -> Tensor:

@@ -33,9 +33,14 @@ def _sizes(call: Call) -> tuple[int, int, int, int, int]:
     return max(fewest, min(batch, fitting // kv_heads)), queries, keys, group * kv_heads, kv_heads
 
 
+def is_square_causal(call: Call) -> bool:
+    """torch's flash kernel means another diagonal by "causal" unless the lengths agree, so it is checked on such."""
+    return call.problem.causal and call.q_shape[1] == call.v_shape[1]
+
+
 def size_class(call: Call) -> tuple[int, ...]:
     """Calls whose samples lie between the same powers of two share a verdict, so a growing length is seldom new."""
-    return tuple((size - 1).bit_length() for size in _sizes(call))
+    return is_square_causal(call), *((size - 1).bit_length() for size in _sizes(call))
 
 
 @dataclass(frozen=True)

@@ -182,6 +182,8 @@ def test_the_largest_length_is_served(backend):
 
 @pytest.mark.gpu
 def test_the_launcher_for_rocm_works_too(monkeypatch):
+    if cards.stand_in(DEVICE):
+        pytest.skip("Triton's launcher loads the older card's binary, and not its PTX")
     monkeypatch.setattr(launch, "_bind_through_driver", lambda *arguments: launch._bind_through_triton(*arguments[:-1]))
     check(Target("triton", torch.float16).case(keys=77, mask=torch.rand(77, device=DEVICE) > 0.2))
 

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from torch.nn.attention import sdpa_kernel
 
 import attnproc
 from attnproc import dispatch
@@ -97,7 +98,7 @@ def test_stock_has_only_the_older_cards_kernels(pretend, as_card, kernels):
     pretend(90, as_card)
     assert torch_kernels.stock_kernels(GPU) == kernels
     switches = torch.backends.cuda
-    with common.as_stock_would(GPU):
+    with sdpa_kernel(list(common.SDPA_BACKENDS.values())), common.as_stock_would(GPU):
         enabled = switches.flash_sdp_enabled(), switches.mem_efficient_sdp_enabled(), switches.cudnn_sdp_enabled()
     assert list(itertools.compress(["flash", "efficient", "cudnn"], enabled)) == kernels
 

@@ -15,9 +15,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from attnproc_kernels.attention.key_mask import hide_keys, is_whole
-from attnproc_kernels.attention.mma import pieces, stream
-from attnproc_kernels.attention.mma.row_sums import overflowed_in_warp, shares_of
-from attnproc_kernels.attention.mma.tile import as_operand, by_row, is_whole_turn, place, row_indices, zeros
+from attnproc_kernels.attention.mma import pieces, row_sums, stream
+from attnproc_kernels.attention.mma.tile import accumulator, is_whole_turn, place, row_indices, zeros
 from attnproc_kernels.attention.portable.tile import row_offsets, second_plane
 from attnproc_kernels.attention.softmax import finite_or_zero, normalisers, relative_weights
 
@@ -33,7 +32,7 @@ class Inputs(NamedTuple):
 
 class Sums(NamedTuple):
     weighted: Any  # of weight * v
-    shares: Any  # of the weights
+    totals: Any  # of the weights
     reference: Any  # a score that the row has seen, or -inf
 
 
@@ -44,18 +43,19 @@ def _scores(s, turn, FIRST: gl.constexpr, C: gl.constexpr):
 
 @gluon.jit
 def _weigh_carefully(sums, s, turn, C: gl.constexpr):
-    """Each way to weigh gives (the sums, with this turn's weights among their shares; those weights, a step each)."""
+    """Each way to weigh gives (the sums, with this turn's weights in them; those weights, a step each)."""
     scores, highest = (), sums.reference
     for first in gl.static_range(0, C.columns, C.step):
         scores += (hide_keys(_scores(s, turn, first, C), s.words, s.layout, s.batch, turn * C.columns + first, C),)
         highest = gl.maximum(highest, gl.max(scores[-1], 1))
     reference = finite_or_zero(highest)
     shrink = relative_weights(sums.reference, reference, s.layout.exponent)
-    weights, shares = (), sums.shares * by_row(shrink, sums.shares)
+    weights, totals = (), row_sums.times(sums.totals, shrink)
     for i in gl.static_range(len(scores)):
-        weights += (as_operand(relative_weights(scores[i], reference[:, None], s.layout.exponent), s.q[0].dtype, C),)
-        shares += shares_of(weights[-1])
-    return Sums([piece * shrink[:, None] for piece in sums.weighted], shares, highest), weights
+        exact = relative_weights(scores[i], reference[:, None], s.layout.exponent)
+        totals, rounded = row_sums.round_and_add(totals, exact, s.q[0].dtype, C)
+        weights += (rounded,)
+    return Sums([piece * shrink[:, None] for piece in sums.weighted], totals, highest), weights
 
 
 @gluon.jit
@@ -63,20 +63,19 @@ def _weigh_quickly(sums, s, turn, C: gl.constexpr):
     offset = sums.reference * -s.layout.exponent
     # Past 2^10 the rounding of the offset would show in the weights. Such a row is made to overflow.
     offset = gl.where(gl.abs(offset) < 2.0**10, offset, float("inf"))[:, None]
-    weights, shares = (), sums.shares
+    weights, totals = (), sums.totals
     for first in gl.static_range(0, C.columns, C.step):
-        weights += (
-            as_operand(gl.exp2(gl.fma(_scores(s, turn, first, C), s.layout.exponent, offset)), s.q[0].dtype, C),
-        )
-        shares += shares_of(weights[-1])
-    return Sums(sums.weighted, shares, sums.reference), weights
+        exact = gl.exp2(gl.fma(_scores(s, turn, first, C), s.layout.exponent, offset))
+        totals, rounded = row_sums.round_and_add(totals, exact, s.q[0].dtype, C)
+        weights += (rounded,)
+    return Sums(sums.weighted, totals, sums.reference), weights
 
 
 @gluon.jit
 def _weigh_on_trial(sums, s, turn, C: gl.constexpr):
     whole = is_whole(s.words, s.layout, s.batch, turn * C.columns, C)
     tried, weights = _weigh_quickly(sums, s, turn, C)
-    if overflowed_in_warp(tried.shares) | (not whole):
+    if row_sums.overflowed_in_warp(tried.totals) | (not whole):
         tried, weights = _weigh_carefully(sums, s, turn, C)
     return tried, weights
 
@@ -89,14 +88,13 @@ def _take_turn(WEIGH: gl.constexpr, sums, s, turn, C: gl.constexpr):
     for i in gl.static_range(len(weights)):
         weighted = pieces.add_weighted(weighted, weights[i], stream.view(s.v, turn, i * C.step, C), C)
     stream.end_turn(s.k + s.v, turn, ahead, C)
-    return Sums(weighted, sums.shares, sums.reference)
+    return Sums(weighted, sums.totals, sums.reference)
 
 
 @gluon.jit
 def _no_sums(s, C: gl.constexpr):
-    nothing = zeros(C.step, C)
-    shares = gl.zeros_like(shares_of(as_operand(nothing, s.q[0].dtype, C)))
-    return Sums(pieces.zeros(C.v_dim, C), shares, gl.full_like(gl.max(nothing, 1), float("-inf")))
+    no_score = gl.full([C.rows], float("-inf"), gl.float32, gl.SliceLayout(1, accumulator(C)))
+    return Sums(pieces.zeros(C.v_dim, C), row_sums.empty(s.q[0].dtype, C), no_score)
 
 
 @gluon.jit
@@ -128,7 +126,7 @@ def _attend_unchecked(s, C: gl.constexpr):
 @gluon.jit
 def _stayed_in_range(sums):
     """Of the whole block. Every comparison fails on NaN."""
-    in_range = gl.convert_layout(gl.sum(sums.shares, 1), sums.reference.type.layout) < 2.0**100
+    in_range = row_sums.total(sums.totals.rounded, sums.reference) < 2.0**100
     for i in gl.static_range(len(sums.weighted)):
         in_range &= gl.sum(gl.abs(sums.weighted[i]), 1) < float("inf")
     return gl.min(in_range.to(gl.int32), 0) != 0
@@ -137,10 +135,11 @@ def _stayed_in_range(sums):
 @gluon.jit
 def _store(sums, out, stats, layout, C: gl.constexpr):
     batch, head, first = place(layout.queries, layout.heads, C)
-    inverse, log_total = normalisers(gl.convert_layout(gl.sum(sums.shares, 1), sums.reference.type.layout))
+    inverse, _ = normalisers(row_sums.total(sums.totals.rounded, sums.reference))
     out = pieces.contiguous_tokens(out, batch, head, layout.heads, layout.queries, C.v_dim)
     pieces.store(out, first, sums.weighted, inverse[:, None], C.v_dim, C)
     if stats is not None:
+        _, log_total = normalisers(row_sums.total(sums.totals.exact, sums.reference))
         rows = row_indices(first, C)
         stats += row_offsets(layout, batch, head, rows)
         gl.store(stats, finite_or_zero(sums.reference), rows < layout.queries)

@@ -22,7 +22,8 @@ Table = dict[str, dict[int, Tiles]]
 
 WIDTHS = (48, 64, 80, 128, 160)
 
-# TABLES
+# Searched on an H100 that stood in for sm86, and for sm75. Where the fastest tiles would fail the compile matrix by
+# spilling, the next ones stand here.
 AMPERE: Table = {
     "forward, float16": {
         48: Tiles(128, 32, 16, 4, 2),
@@ -35,7 +36,7 @@ AMPERE: Table = {
         48: Tiles(128, 64, 16, 4, 1),
         64: Tiles(128, 64, 64, 4, 1),
         80: Tiles(128, 32, 32, 4, 2),
-        128: Tiles(128, 32, 32, 4, 1),
+        128: Tiles(128, 16, 16, 4, 2),
         160: Tiles(128, 16, 16, 4, 1),
     },
     "dq": {
@@ -118,7 +119,6 @@ TURING: Table = {
         160: Tiles(64, 16, 16, 4, 1),
     },
 }
-# END
 
 TABLES = {75: TURING, 80: AMPERE, 86: AMPERE, 89: AMPERE, 120: AMPERE}
 
@@ -135,4 +135,8 @@ def purpose(launch: Launch, problem: Problem) -> str:
 def tiles(problem: Problem, architecture: int) -> dict[Launch, Tiles]:
     width = min(width for width in WIDTHS if width >= max(problem.dim, problem.v_dim))
     launches: tuple[Launch, ...] = ("forward", "dq", "dkv") if problem.training else ("forward",)
-    return {launch: TABLES[architecture][purpose(launch, problem)][width] for launch in launches}
+    chosen = {launch: TABLES[architecture][purpose(launch, problem)][width] for launch in launches}
+    if problem.training and problem.dtype == torch.bfloat16 and chosen["forward"].columns > 32:
+        # The row sums for the statistics take the registers that a wider turn would need.
+        chosen["forward"] = chosen["forward"]._replace(columns=32, step=32)
+    return chosen
