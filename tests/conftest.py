@@ -21,6 +21,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a GPU")
     config.addinivalue_line("markers", "hopper: needs a GPU of compute capability 9.0")
     config.addinivalue_line("markers", "mma: needs a card of the mma kernels, or ATTNPROC_AS_CARD")
+    config.addinivalue_line("markers", "not_on_turing: needs bfloat16 or the portable kernels")
     config.addinivalue_line("markers", "tall_tiles: every shape gets the Hopper kernels' tall tiles")
 
 
@@ -32,8 +33,10 @@ def pytest_runtest_setup(item):
     if item.get_closest_marker("mma") and ARCHITECTURE not in TABLES:
         pytest.skip("needs a GPU of compute capability 7.5, 8.x or 12.0, or a newer one and ATTNPROC_AS_CARD")
     parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
-    if ARCHITECTURE == 75 and any(value is torch.bfloat16 for value in parameters):
-        pytest.skip("needs a GPU with bfloat16")
+    if ARCHITECTURE == 75 and (
+        item.get_closest_marker("not_on_turing") or any(x is torch.bfloat16 for x in parameters)
+    ):
+        pytest.skip("needs bfloat16 or the portable kernels, which Turing lacks")
 
 
 @pytest.hookimpl(wrapper=True)

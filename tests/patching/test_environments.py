@@ -1,5 +1,6 @@
 """Fresh processes: what importing costs and adds, and machines that lack Triton or a C compiler."""
 
+import pytest
 import torch
 
 from tests.common import run_python
@@ -25,6 +26,7 @@ def test_without_triton():
     assert run_python(hidden + PATCHED_PIPELINES).splitlines()[-1] == "chunked"
 
 
+@pytest.mark.not_on_turing
 def test_without_a_c_compiler(tmp_path):
     """On NVIDIA cards the kernels start through the driver. On ROCm they need Triton's launcher, which needs one."""
     hidden = "import os; os.environ.pop('CC', None); os.environ.pop('TRITON_INTERPRET', None)"

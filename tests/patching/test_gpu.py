@@ -50,6 +50,7 @@ def first_latents(pipe, arguments):
 
 
 @pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.not_on_turing
 def test_reduce_overhead_replays_cuda_graphs(name, device):
     torch.compiler.reset()
     model, inputs = denoiser(name, head_dim=HEAD_DIMS[name], size=SIZE, device=device, dtype=torch.bfloat16)

@@ -17,8 +17,10 @@ from safetensors.torch import load_file
 
 import attnproc
 from attnproc.cli import bench, main
+from attnproc_kernels.runtime import cards
 from examples.dreambooth import train
 from tests.common import assert_matches, is_ours, run_python
+from tests.conftest import ARCHITECTURE
 from tests.pipelines import denoiser, no_sdpa, predict
 from tests.released import store
 
@@ -39,6 +41,8 @@ for name, module in sys.modules.copy().items():
 @pytest.fixture(scope="module")
 def stored(tmp_path_factory):
     pytest.importorskip("triton")
+    if ARCHITECTURE == 75 or (ARCHITECTURE and cards.stand_in(torch.device("cuda"))):
+        pytest.skip("the release runs the portable kernels of the card at hand")
     release, folder = tmp_path_factory.mktemp("release"), tmp_path_factory.mktemp("stored")
     shutil.unpack_archive(Path(__file__).with_name("29a9da7.zip"), release)
     run_python(ON_THE_RELEASE, release, folder, "cuda" if torch.cuda.is_available() else "cpu")

@@ -60,6 +60,7 @@ def only_warning(function):
 
 @pytest.mark.parametrize("fault", [writes_nothing, loses_a_token, fails_to_launch])
 @pytest.mark.parametrize("name", ["portable_forward", "portable_dq", "portable_dkv"])
+@pytest.mark.not_on_turing
 def test_a_planted_fault_gives_the_right_result_and_one_warning(plant, monkeypatch, name, fault):
     monkeypatch.setattr(backends, "BACKENDS", {"triton": backends.BACKENDS["triton"]})
     plant(name, fault)

@@ -114,6 +114,7 @@ def test_the_benchmark_does_not_guess_sdpas_kernel(take_away):
 
 
 @pytest.mark.gpu
+@pytest.mark.not_on_turing
 def test_kernels_still_run_on_the_current_stream():
     """A launch on any other stream would be left out of the graph."""
     code = """

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from attnproc.ops.attention import backends, operator, transforms
+from attnproc.ops.attention import backends, binding, operator, transforms
 from attnproc.ops.attention.arguments import Call, Options, check_arguments, check_types, mask_values, number
 from attnproc.runtime import torch_private
 from attnproc.runtime.choosing import Explanation
@@ -62,7 +62,7 @@ def attend(
         return _attend_watched(q, k, v, mask, seed, options)
     if options.training:
         return operator.EagerAttention.apply(q, k, v, mask, seed, options)
-    return backends.forward(q, k, v, mask, seed, options)[0]
+    return binding.forward(q, k, v, mask, seed, options)[0]
 
 
 def _attend_watched(

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnproc.ops.attention import backends
+from attnproc.ops.attention import binding
 from attnproc.ops.attention.arguments import Options, check_arguments
 from attnproc.runtime import torch_private
 from attnproc.runtime.watchers import is_plain
@@ -44,7 +44,7 @@ def attention(
 ) -> tuple[Tensor, Tensor]:
     """(out, stats). stats is empty unless training."""
     options = Options(causal, scale, dropout_p, Settings(backend), training, mask_grad)
-    out, stats = backends.forward(q, k, v, mask, seed, options)
+    out, stats = binding.forward(q, k, v, mask, seed, options)
     return out, _new_stats(q, 0) if stats is None else stats
 
 
@@ -67,7 +67,7 @@ def attention_backward(
     """(dq, dk, dv, d_mask). d_mask is empty unless mask_grad."""
     options = Options(causal, scale, dropout_p, Settings(backend), True, mask_grad)
     _check_saved(d_out, q, v, out, stats)
-    dq, dk, dv, d_mask = backends.backward(d_out, q, k, v, mask, out, stats, seed, options)
+    dq, dk, dv, d_mask = binding.backward(d_out, q, k, v, mask, out, stats, seed, options)
     return dq, dk, dv, q.new_empty(0) if d_mask is None else d_mask
 
 
@@ -153,7 +153,7 @@ class EagerAttention(torch.autograd.Function):
     def forward(
         ctx: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, seed: Tensor | None, options: Options
     ) -> Tensor:
-        out, stats = backends.forward(q, k, v, mask, seed, options)
+        out, stats = binding.forward(q, k, v, mask, seed, options)
         ctx.options = options
         ctx.save_for_backward(q, k, v, mask, out, stats, seed)
         return out
@@ -165,4 +165,4 @@ class EagerAttention(torch.autograd.Function):
         if torch.is_grad_enabled() or not is_plain(d_out) or torch_private.may_be_batched_gradient(d_out):
             return *gradients(ctx, d_out), None, None
         q, k, v, mask, out, stats, seed = ctx.saved_tensors
-        return *backends.backward(d_out, q, k, v, mask, out, stats, seed, ctx.options), None, None
+        return *binding.backward(d_out, q, k, v, mask, out, stats, seed, ctx.options), None, None

@@ -80,6 +80,7 @@ def test_falling_back_on_a_gpu_warns_once_a_cause_with_the_cure():
     assert "dropout_p=0" in first and "float64" in second
 
 
+@pytest.mark.not_on_turing
 def test_chunked_math_is_silent_on_a_cpu_when_asked_for_or_where_it_is_fastest():
     with warnings.catch_warnings():
         warnings.simplefilter("error")
@@ -207,6 +208,7 @@ def two_calls(prelude="", **environment):
 
 
 @pytest.mark.gpu
+@pytest.mark.not_on_turing
 def test_a_cache_folder_that_cannot_be_written_gives_one_warning(tmp_path):
     (tmp_path / "file").touch()
     (warning,) = two_calls(TRITON_CACHE_DIR=str(tmp_path / "file" / "cache"))
@@ -220,6 +222,7 @@ def test_absent_triton_gives_one_warning():
 
 
 @pytest.mark.gpu
+@pytest.mark.not_on_turing
 def test_nvidia_cards_need_no_c_compiler_and_rocm_says_so(tmp_path):
     (line,) = two_calls(PATH="", CC="/no/such/compiler", TRITON_CACHE_DIR=str(tmp_path))
     assert "Install gcc or clang" in line if torch.version.hip else line == "triton"

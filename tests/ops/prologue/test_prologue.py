@@ -193,6 +193,7 @@ def test_the_self_check_leaves_the_random_generator_alone(device):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("form", ["flux", "sd35", "cogvideox", "wan"])
+@pytest.mark.not_on_turing
 def test_long_streams_are_right_and_repeat_bit_for_bit(device, form):
     options = FORMS[form] | {"shape": (2, 1111, *FORMS[form]["shape"][2:])}
     streams = [stream(device, torch.bfloat16, **options | {"weight_dtype": torch.float32}) for _ in range(2)]

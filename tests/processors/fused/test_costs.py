@@ -5,6 +5,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile, record_function
 
 from attnproc.cli.bench.timing import Stopwatch
+from attnproc.cli.common import half_dtype
 from attnproc.ops.attention.function import attend
 from attnproc.processors.fused import steps, unet
 from tests.pipelines import FAMILIES as MAIN_FAMILIES
@@ -64,8 +65,8 @@ def peak_bytes(step):
 @pytest.mark.parametrize("batch", [1, 2])
 @pytest.mark.parametrize("name", FAMILIES)
 def test_peak_memory_is_no_more_than_stock(device, name, batch, training):
-    head_dim = real_head_dim(name)
-    stock, inputs = denoiser(name, head_dim=head_dim, batch=batch, size=32, device=device, dtype=torch.bfloat16)
+    head_dim, dtype = real_head_dim(name), half_dtype(device, torch.bfloat16)
+    stock, inputs = denoiser(name, head_dim=head_dim, batch=batch, size=32, device=device, dtype=dtype)
     if training:
         with_lora(stock).enable_gradient_checkpointing()
 

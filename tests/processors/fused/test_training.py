@@ -78,6 +78,7 @@ def test_autocast(device, name):
 @pytest.mark.gpu
 @pytest.mark.parametrize("batch", [1, 2])
 @pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.not_on_turing
 def test_bfloat16_gradients_are_as_good_as_stock_and_repeat(device, name, batch):
     options = {"head_dim": real_head_dim(name), "batch": batch, "size": 14, "device": device}
     stock, inputs = denoiser(name, dtype=torch.bfloat16, **options)

@@ -26,7 +26,7 @@ async_load = getattr(async_copy, "async_load", None) or async_copy.async_copy_gl
 
 @gluon.jit
 def of_tokens(source, DIM: gl.constexpr, C: gl.constexpr):
-    """A stream is a tuple of lanes, one a piece: (buffers, channels)."""
+    """A stream is a tuple of lanes, one a piece: (buffers, channels). `streams` are several, joined by +."""
     lanes = ()
     for i in gl.static_range(pieces.count(DIM)):
         buffers = gl.allocate_shared_memory(
@@ -54,11 +54,12 @@ def _fetch(streams, turn, C: gl.constexpr):
     """The tile, if it comes through registers."""
     tiles, first = (), opaque(gl.to_tensor(turn * C.columns))
     for i in gl.static_range(len(streams)):
-        pointers, inside = pieces.addresses(streams[i][1], first, C.columns)
+        buffers, channels = streams[i]
+        pointers, inside = pieces.addresses(channels, first, C.columns)
         if C.turing:
             tiles += (gl.load(pointers, inside, 0.0),)
         else:
-            async_load(streams[i][0].index(turn % C.stages), pointers, inside)
+            async_load(buffers.index(turn % C.stages), pointers, inside)
     if not C.turing:
         async_copy.commit_group()
     return tiles
@@ -67,7 +68,8 @@ def _fetch(streams, turn, C: gl.constexpr):
 @gluon.jit
 def _land(streams, tiles):
     for i in gl.static_range(len(tiles)):
-        streams[i][0].index(0).store(tiles[i])
+        buffers, _ = streams[i]
+        buffers.index(0).store(tiles[i])
 
 
 @gluon.jit
@@ -109,4 +111,5 @@ def finish(streams, C: gl.constexpr):
     if not C.turing:
         async_copy.wait_group(0)
         for i in gl.static_range(len(streams)):
-            keep_alive(streams[i][0])
+            buffers, _ = streams[i]
+            keep_alive(buffers)
