@@ -20,6 +20,9 @@ from attnproc_kernels.attention.mma.tile import accumulator, is_whole_turn, plac
 from attnproc_kernels.attention.portable.tile import row_offsets, second_plane
 from attnproc_kernels.attention.softmax import finite_or_zero, normalisers, relative_weights
 
+# Of a row's sum. Beyond it, the factor that would bring the sum down to a later reference could underflow to zero.
+_RANGE = gl.constexpr(2.0**100)
+
 
 class Inputs(NamedTuple):
     q: Any
@@ -113,6 +116,7 @@ def _attend_unchecked(s, C: gl.constexpr):
     sums, turn, has_reference = _no_sums(s, C), 0, False
     stream.start(s.k + s.v, C)
     while turn * C.columns < s.layout.keys:
+        sums = Sums(sums.weighted, row_sums.infinite_from(sums.totals, _RANGE), sums.reference)
         sums = _take_turn(_weigh_carefully, sums, s, turn, C)
         has_reference |= is_whole_turn(s.words, s.layout, s.batch, turn, C)
         turn += 1
@@ -126,7 +130,7 @@ def _attend_unchecked(s, C: gl.constexpr):
 @gluon.jit
 def _stayed_in_range(sums):
     """Of the whole block. Every comparison fails on NaN."""
-    in_range = row_sums.total(sums.totals.rounded, sums.reference) < 2.0**100
+    in_range = row_sums.total(sums.totals.rounded, sums.reference) < _RANGE
     for i in gl.static_range(len(sums.weighted)):
         in_range &= gl.sum(gl.abs(sums.weighted[i]), 1) < float("inf")
     return gl.min(in_range.to(gl.int32), 0) != 0

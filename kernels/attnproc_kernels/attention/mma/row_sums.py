@@ -75,6 +75,12 @@ def times(sums, factor):
 
 
 @gluon.jit
+def infinite_from(sums, limit):
+    """So that no later factor can hide that a sum was out of range."""
+    return RowSums(gl.where(sums.rounded < limit, sums.rounded, float("inf")), sums.exact)
+
+
+@gluon.jit
 def total(shares, like):
     return gl.convert_layout(gl.sum(shares, 1), like.type.layout)
 

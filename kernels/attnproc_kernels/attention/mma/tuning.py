@@ -36,7 +36,7 @@ AMPERE: Table = {
         48: Tiles(128, 64, 16, 4, 1),
         64: Tiles(128, 64, 64, 4, 1),
         80: Tiles(128, 32, 32, 4, 2),
-        128: Tiles(128, 16, 16, 4, 2),
+        128: Tiles(128, 32, 32, 4, 1),
         160: Tiles(128, 16, 16, 4, 1),
     },
     "dq": {
@@ -136,7 +136,8 @@ def tiles(problem: Problem, architecture: int) -> dict[Launch, Tiles]:
     width = min(width for width in WIDTHS if width >= max(problem.dim, problem.v_dim))
     launches: tuple[Launch, ...] = ("forward", "dq", "dkv") if problem.training else ("forward",)
     chosen = {launch: TABLES[architecture][purpose(launch, problem)][width] for launch in launches}
-    if problem.training and problem.dtype == torch.bfloat16 and chosen["forward"].columns > 32:
-        # The row sums for the statistics take the registers that a wider turn would need.
-        chosen["forward"] = chosen["forward"]._replace(columns=32, step=32)
+    forward = chosen["forward"]
+    if problem.training and problem.dtype == torch.bfloat16 and forward.columns * width >= 4096:
+        # The row sums for the statistics take the registers that so large a turn would need.
+        chosen["forward"] = forward._replace(columns=forward.columns // 2, step=min(forward.step, forward.columns // 2))
     return chosen
