@@ -96,6 +96,7 @@ def test_the_default_dtype_does_not_reach_the_reference(dtype, request):
 
 
 @pytest.mark.parametrize("error", [FULL_DISK, RuntimeError("ptxas was killed")], ids=["full disk", "killed"])
+@pytest.mark.not_on_turing
 def test_after_a_passing_error_the_same_call_gets_the_kernel(error, monkeypatch):
     monkeypatch.setattr(backends, "passed_over", lambda backend, call: ())
     case = small("auto")

@@ -10,6 +10,7 @@ import torch
 
 import attnproc
 from attnproc.ops.attention import reference
+from tests.conftest import ARCHITECTURE
 from tests.reference import (
     DEVICE,
     ON_GPU,
@@ -67,7 +68,8 @@ def test_two_hundred_runs_on_a_full_gpu_give_the_same_bits(target, keys, dim):
 
 
 def test_another_process_gives_the_same_bits(tmp_path, pytestconfig):
-    targets = [Target("auto", torch.bfloat16), Target("triton", torch.float16), Target("chunked", torch.float32)]
+    in_float16 = Target("mma" if ARCHITECTURE == 75 else "triton", torch.float16)
+    targets = [Target("auto", torch.bfloat16), in_float16, Target("chunked", torch.float32)]
     cases = [target.case(heads=2, kv_heads=1) for target in targets]
     path = tmp_path / "cases.pt"
     torch.save(cases, path)
