@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 
 from attnproc.ops.attention import flops
-from attnproc.ops.attention.function import foreseen_refusal
+from attnproc.ops.attention.serving import foreseen_refusal
 from attnproc.patching import patch_with
 from attnproc.processors import EffAttnProcessor
 from attnproc.processors.switching import counterpart, mark_layer, obstacle, processor_of, settings_of

@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from attnproc.integrations import stepping_aside
-from attnproc.ops.attention.function import foreseen_refusal
+from attnproc.ops.attention.serving import foreseen_refusal
 from attnproc.processors.stock import DISPATCH, SDPA, is_stock
 from attnproc.processors.switching import (
     is_fused,

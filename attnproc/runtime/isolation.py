@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 from attnproc.runtime import torch_private
+from attnproc_kernels.runtime import cuda_driver
 
 _RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
 _thread = threading.local()
@@ -51,9 +51,7 @@ def on_a_new_thread(work: Callable[[], object]) -> None:
 @contextlib.contextmanager
 def _beside_captures() -> Iterator[None]:
     """By default CUDA ends every thread's capture when one thread allocates or waits, unless that thread opts out."""
-    exchange = ctypes.CDLL(
-        "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
-    ).cuThreadExchangeStreamCaptureMode
+    exchange = cuda_driver.library().cuThreadExchangeStreamCaptureMode
     mode = ctypes.c_int(_RELAXED)
     exchange(ctypes.byref(mode))
     try:

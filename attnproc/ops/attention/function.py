@@ -7,12 +7,11 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from attnproc.ops.attention import backends, binding, operator, transforms
-from attnproc.ops.attention.arguments import Call, Options, check_arguments, check_types, mask_values, number
+from attnproc.ops.attention.arguments import Options, check_arguments, check_types, mask_values, number
 from attnproc.runtime import torch_private
 from attnproc.runtime.choosing import Explanation
 from attnproc.runtime.watchers import is_exporting_to_onnx, is_plain
 from attnproc.settings import Settings
-from attnproc_kernels.attention.problem import Problem
 
 
 def attention(
@@ -95,20 +94,6 @@ def explain(
     This compiles and checks the kernels, as a first call would.
     """
     return backends.choose(*_normalise(q, k, v, Settings(backend), mask, causal, scale, dropout_p)).explanation
-
-
-def foreseen_refusal(settings: Settings) -> str | None:
-    """A warning if a backend is named that no device of this machine can run. Nothing is compiled to find out."""
-    if (backend := backends.BACKENDS.get(settings.backend)) is None:
-        return None
-    devices = [torch.device("cuda", index) for index in range(torch.cuda.device_count())] or [torch.device("cpu")]
-    x = torch.empty(1, 256, 1, 64, dtype=torch.float16, device="meta")  # A call that every backend takes.
-    problem = Problem.of(x, x, None, False, 1.0, False)
-    refusals = [list(backend.refusals(Call(problem, device, x.shape, x.shape))) for device in devices]
-    if not all(refusals):
-        return None
-    cure = 'Every call will raise BackendRefused: pass backend="auto".'
-    return f'attnproc cannot run backend="{backend.name}" on this machine: it {"; it ".join(refusals[0])}. {cure}'
 
 
 def _normalise(

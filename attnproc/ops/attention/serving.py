@@ -20,8 +20,25 @@ def served_by(names: Iterable[str]) -> str:
     return ", ".join("torch (not ours)" if name == "torch" else name for name in names)
 
 
+def _usual_call(device: torch.device) -> Call:
+    """Half precision, many keys and no mask. Every backend takes it where it runs at all."""
+    shape = torch.Size([1, 4096, 8, 64])
+    return Call(Problem(torch.float16, 64, 64), device, shape, shape)
+
+
+def foreseen_refusal(settings: Settings) -> str | None:
+    """A warning if a backend is named that no device of this machine can run. Nothing is compiled to find out."""
+    if (backend := backends.BACKENDS.get(settings.backend)) is None:
+        return None
+    devices = [torch.device("cuda", index) for index in range(torch.cuda.device_count())] or [torch.device("cpu")]
+    refusals = [list(backend.refusals(_usual_call(device))) for device in devices]
+    if not all(refusals):
+        return None
+    cure = 'Every call will raise BackendRefused: pass backend="auto".'
+    return f'attnproc cannot run backend="{backend.name}" on this machine: it {"; it ".join(refusals[0])}. {cure}'
+
+
 def describe(device: torch.device, settings: Settings) -> str:
-    """For a model's usual call: half precision, many keys and no mask."""
     generation = cards.stand_in(device) if device.type == "cuda" else None
     where = f"backend on {device.type}" + (f", standing in for {generation}" if generation else "")
     if settings.backend == "fastest":
@@ -29,8 +46,7 @@ def describe(device: torch.device, settings: Settings) -> str:
         return f"{where}: ours or torch's, whichever is faster at a first call. Used so far: {used}"
     if settings.backend != "auto":
         return f"{where}: {served_by([settings.backend])}"
-    shape = torch.Size([1, 4096, 8, 64])
-    call = Call(Problem(torch.float16, 64, 64), device, shape, shape)
+    call = _usual_call(device)
     willing = (
         name
         for name, backend in backends.BACKENDS.items()

@@ -33,21 +33,21 @@ def current_stream(device: int) -> int:
 
 
 @functools.cache
-def _library() -> ctypes.CDLL:
+def library() -> ctypes.CDLL:
     return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
 
 
 def _check(status: int) -> None:
     if status:
         text = ctypes.c_char_p()
-        _library().cuGetErrorString(status, byref(text))
+        library().cuGetErrorString(status, byref(text))
         error = torch.OutOfMemoryError if status == _OUT_OF_MEMORY else RuntimeError
         raise error(f"CUDA driver error {status}: {(text.value or b'unknown').decode()}")
 
 
 def _driver_version() -> int:
     version = c_int32()
-    _check(_library().cuDriverGetVersion(byref(version)))
+    _check(library().cuDriverGetVersion(byref(version)))
     return version.value
 
 
@@ -55,14 +55,14 @@ def _driver_version() -> int:
 def _context(device: int) -> c_void_p:
     """The context that torch uses. Making it current serves a second GPU, and autograd's threads, which have none."""
     handle, context = c_int32(), c_void_p()
-    _check(_library().cuDeviceGet(byref(handle), device))
-    _check(_library().cuDevicePrimaryCtxRetain(byref(context), handle))
+    _check(library().cuDeviceGet(byref(handle), device))
+    _check(library().cuDevicePrimaryCtxRetain(byref(context), handle))
     return context
 
 
 @functools.cache
 def load(compiled: Any, device: int) -> c_void_p:
-    cuda, module, function = _library(), c_void_p(), c_void_p()
+    cuda, module, function = library(), c_void_p(), c_void_p()
     code = compiled.asm["ptx"].encode() if cards.stand_in(torch.device("cuda", device)) else compiled.kernel
     _check(cuda.cuCtxPushCurrent_v2(_context(device)))
     try:
@@ -114,10 +114,10 @@ class TensorMap:
             return
         if self._address is None:
             _check(
-                _library().cuTensorMapEncodeTiled(self._map, *self._type_and_rank, c_void_p(address), *self._geometry)
+                library().cuTensorMapEncodeTiled(self._map, *self._type_and_rank, c_void_p(address), *self._geometry)
             )
         else:
-            _check(_library().cuTensorMapReplaceAddress(self._map, c_void_p(address)))
+            _check(library().cuTensorMapReplaceAddress(self._map, c_void_p(address)))
         self._map[1] &= self._bits_kept
         self._address = address
 
@@ -160,7 +160,7 @@ class Launch:
         self._targets = [(index, tensor.point_at) for index, tensor in enumerate(tensors) if tensor]
         threads = 32 * compiled.metadata.num_warps
         self._shape = (load(compiled, device), programs, 1, 1, threads, 1, 1, compiled.metadata.shared)
-        self._device, self._context, self._cuda = device, _context(device), _library()
+        self._device, self._context, self._cuda = device, _context(device), library()
         self._lock = threading.Lock()
 
     def __call__(self, *tensors: Any) -> None:
