@@ -151,7 +151,8 @@ def _fused_or_twin(fused: Any, twin: type) -> Callable[..., Any]:
     unfit.get()  # Now, since the first call may come in the middle of an export.
 
     def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return (twin if needs_twin(self, args) or unfit.get() else fused).__call__(self, *args, **kwargs)
+        # Without the layer: a module takes longer to deny having `__torch_function__` than all else here.
+        return (twin if needs_twin(self, args[1:]) or unfit.get() else fused).__call__(self, *args, **kwargs)
 
     return passing_for(fused.__base__, "__call__", call)
 
