@@ -115,7 +115,7 @@ def gradients(ctx: Any, d_out: Tensor, differentiate: Any = attention_backward) 
     causal, scale, dropout_p, settings, training, _ = ctx.options
     mask_grad = ctx.needs_input_grad[3]
     meaning = (causal, scale, dropout_p, seed, settings.backend)
-    if not training:
+    if not training or stats is None:
         with torch.no_grad(), torch.autocast("cpu" if q.is_meta else q.device.type, enabled=False):
             out, stats = attention(q, k, v, mask, *meaning, True, mask_grad)
     dq, dk, dv, d_mask = differentiate(d_out, q, k, v, mask, out, stats, *meaning, mask_grad)
@@ -146,6 +146,15 @@ for _key in ("AutocastCPU", "AutocastCUDA"):
     _library.impl("attention", _under_autocast, _key)
 
 
+def _is_cheap_to_repeat(q: Tensor, k: Tensor, settings: Settings) -> bool:
+    """Whether the backward pass should run the forward pass again, so that only the inputs are kept.
+
+    Our statistics are twice the size of SDPA's. Cross-attention over a prompt takes a small part of its block's time,
+    and by keeping none it makes up for the self-attention before it. torch's kernels have no speed to spare for that.
+    """
+    return q.shape[1] >= 16 * k.shape[1] and settings.backend not in ("fastest", "torch")
+
+
 class EagerAttention(torch.autograd.Function):
     """The operator's autograd without the operator, for calls that are plain."""
 
@@ -155,7 +164,8 @@ class EagerAttention(torch.autograd.Function):
     ) -> Tensor:
         out, stats = binding.forward(q, k, v, mask, seed, options)
         ctx.options = options
-        ctx.save_for_backward(q, k, v, mask, out, stats, seed)
+        results = (None, None) if _is_cheap_to_repeat(q, k, options.settings) else (out, stats)
+        ctx.save_for_backward(q, k, v, mask, *results, seed)
         return out
 
     @staticmethod
@@ -165,4 +175,6 @@ class EagerAttention(torch.autograd.Function):
         if torch.is_grad_enabled() or not is_plain(d_out) or torch_private.may_be_batched_gradient(d_out):
             return *gradients(ctx, d_out), None, None
         q, k, v, mask, out, stats, seed = ctx.saved_tensors
+        if stats is None:
+            out, stats = binding.forward(q, k, v, mask, seed, ctx.options)
         return *binding.backward(d_out, q, k, v, mask, out, stats, seed, ctx.options), None, None

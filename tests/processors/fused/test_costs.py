@@ -9,7 +9,7 @@ from attnproc.cli.common import half_dtype
 from attnproc.ops.attention.function import attend
 from attnproc.processors.fused import steps, unet
 from tests.pipelines import FAMILIES as MAIN_FAMILIES
-from tests.pipelines import HEADS, predict
+from tests.pipelines import predict
 from tests.processors.fused.models import FAMILIES, denoiser, patched, real_head_dim, with_lora
 
 COPIES = {"aten::copy_", "aten::clone", "aten::cat", "aten::_to_copy"}
@@ -77,10 +77,4 @@ def test_peak_memory_is_no_more_than_stock(device, name, batch, training):
             out.sum().backward()
 
     ours = patched(stock)
-    excess = peak_bytes(lambda: step(ours)) - peak_bytes(lambda: step(stock))
-    if training and name in ("sd", "wan"):
-        # At their peak, both attention calls of a block still hold their row statistics.
-        rows = batch * HEADS * 32 * 32 * (2 if name == "wan" else 1)
-        if 0 < excess <= 2 * rows * torch.float32.itemsize:
-            pytest.xfail("attention saves two floats a row for its backward pass, where SDPA saves one")
-    assert excess <= 0
+    assert peak_bytes(lambda: step(ours)) <= peak_bytes(lambda: step(stock))

@@ -20,6 +20,7 @@ from tests.reference import (
 )
 
 SMALL = {} if ON_GPU else {"queries": 19, "keys": 33}
+CROSS = {"queries": 16 * 9, "keys": 9}
 falls_back = pytest.mark.filterwarnings("ignore::attnproc.dispatch.FallbackWarning")
 
 
@@ -66,9 +67,38 @@ def test_overwriting_a_saved_tensor_raises(target, name):
         out.backward(case.d_out)
 
 
+def kept_shapes(case):
+    shapes = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: shapes.append(x.shape), lambda x: x), served(case):
+        case.attend(case.q.detach().requires_grad_(), case.k, case.v)
+    return shapes
+
+
 @once_a_backend
-def test_double_backward_raises(target):
-    case = target.case(**SMALL)
+def test_cross_attention_keeps_only_its_inputs(target):
+    case = target.case(**CROSS)
+    assert kept_shapes(case) == [case.q.shape, case.k.shape, case.v.shape]
+    check(case)
+
+
+@pytest.mark.parametrize(("backend", "keys"), [("chunked", CROSS["keys"] + 1), ("torch", CROSS["keys"])])
+def test_a_pass_that_is_dear_to_repeat_keeps_its_results(backend, keys):
+    case = Target(backend, torch.float16).case(queries=CROSS["queries"], keys=keys)
+    assert kept_shapes(case)[3:] == [case.d_out.shape, (2, 1, 1, CROSS["queries"])]
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_a_repeated_forward_pass_drops_the_same_weights(create_graph):
+    case = Target("chunked", torch.float64).case(**CROSS)
+    out = attnproc.attention(case.q, case.k, case.v.requires_grad_(), dropout_p=0.5, backend="chunked")
+    (dv,) = torch.autograd.grad(out, case.v, case.d_out, create_graph=create_graph)
+    torch.testing.assert_close((dv * case.v).sum(), (case.d_out * out).sum())  # out is linear in v.
+
+
+@once_a_backend
+@pytest.mark.parametrize("lengths", [SMALL, CROSS], ids=["self", "cross"])
+def test_double_backward_raises(target, lengths):
+    case = target.case(**lengths)
     q = case.q.requires_grad_()
     with pytest.raises(RuntimeError, match="(?i)twice|second|double|higher"):
         (dq,) = torch.autograd.grad(case.attend(q, case.k, case.v), q, case.d_out, create_graph=True)
