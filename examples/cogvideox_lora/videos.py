@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from fractions import Fraction
 from pathlib import Path
+from typing import Any
 
 import av
 import numpy as np
@@ -16,13 +17,15 @@ from examples.common.messages import InputError, say
 from examples.common.samples import Picture, View, fit
 
 FRAME_GROUP = 8  # The VAE gives back the frames it was given only if there are 8k + 1 of them.
+# PyAV 18, the last for Python 3.11, must be told to accept a title that is not UTF-8. Later ones have no such argument.
+ANY_TITLE: dict[str, Any] = {"metadata_errors": "replace"} if av.__version__.startswith("18.") else {}
 
 
 @contextmanager
 def open_video(path: Path) -> Iterator[av.container.InputContainer]:
     try:
         # Opened here, so that FFmpeg cannot read a name like "take:1.mp4" as a protocol.
-        with path.open("rb") as file, av.open(file, "r", metadata_errors="replace") as container:
+        with path.open("rb") as file, av.open(file, "r", **ANY_TITLE) as container:
             if not container.streams.video:
                 raise InputError(f"{path} has no video in it.")
             yield container
@@ -91,8 +94,7 @@ class ClipReader:
 
 def write_video(path: Path, frames: Sequence[Image.Image], fps: int) -> None:
     with path.open("wb") as file, av.open(file, "w", format="mp4") as container:
-        stream = container.add_stream("libx264", fps)
-        stream.width, stream.height = frames[0].size
+        stream = container.add_stream("libx264", fps, width=frames[0].width, height=frames[0].height)
         for frame in frames:
             container.mux(stream.encode(av.VideoFrame.from_image(frame)))
         container.mux(stream.encode())

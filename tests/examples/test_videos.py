@@ -116,7 +116,7 @@ def test_frames_are_chosen_by_time(frames, fps, options, expected, read, tmp_pat
 
 def still_clip(path, frame, display=None, title=None, codec="libx264", **tags):
     """Nine times the frame. `display` is a rotation and two mirrors, and `tags` are the encoder's."""
-    with av.open(str(path), "w", metadata_encoding="latin-1") as container:
+    with av.open(str(path), "w") as container:
         stream = container.add_stream(codec, 8, width=frame.width, height=frame.height)
         for name, value in tags.items():
             setattr(stream.codec_context, name, value)
@@ -160,7 +160,8 @@ def test_oblong_pixels_are_made_square(name, degrees, read, tmp_path):
 
 
 def test_a_title_in_another_encoding_is_no_matter(read, tmp_path):
-    path = still_clip(tmp_path / "old.mp4", av.VideoFrame.from_image(white_corner(48)), title="café")
+    path = still_clip(tmp_path / "old.mp4", av.VideoFrame.from_image(white_corner(48)), title="cafe")
+    path.write_bytes(path.read_bytes().replace(b"cafe", "café".encode("latin-1")))
     assert b"caf\xe9" in path.read_bytes()
     assert_shows(read(path), white_corner(48))
 
