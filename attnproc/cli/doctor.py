@@ -46,6 +46,8 @@ TIMED_ON_A_GPU, TIMED_ELSEWHERE = ("sdxl-self-4096", "flux-joint"), ("sd15-self-
 CHOOSERS = ("auto", "fastest")
 # Two or three times what rounding gives in half precision, and less than one lost key in 5,000 would.
 TOLERANCES = {torch.bfloat16: 2.0**-7, torch.float16: 2.0**-10, torch.float32: 2.0**-16}
+# As float16 training has one. A fused kernel rounds the scores' gradients, which would be subnormal without it.
+LOSS_SCALE = 64
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -155,7 +157,7 @@ def _check_model(name: str, device: torch.device, dtype: torch.dtype) -> Finding
         with torch.no_grad():
             output = model(**inputs, return_dict=False)[0]
         # Neither a sum nor a mean, whose gradients could leave float16's range at either end.
-        loss = model(**inputs, return_dict=False)[0].float().norm()
+        loss = model(**inputs, return_dict=False)[0].float().norm() * LOSS_SCALE
         weights = [weight for key, weight in model.named_parameters() if ".attn" in key]
         gradients = torch.autograd.grad(loss, weights, materialize_grads=True)
         return [output.cpu(), torch.cat([gradient.flatten() for gradient in gradients]).cpu()]

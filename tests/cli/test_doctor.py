@@ -36,6 +36,12 @@ def test_a_healthy_machine_passes_with_a_short_report(capsys):
     assert lines[-2].startswith(f"backend on {doctor.best_device().type}")
 
 
+@pytest.mark.gpu
+def test_small_gradients_in_float16_are_not_called_wrong(brief, monkeypatch):
+    monkeypatch.setattr(doctor, "CHECKED_MODELS", ("flux", "flux2"))
+    assert main(["doctor", "--dtype", "fp16"]) == 0
+
+
 def test_json_gives_each_backends_reasons(brief, capsys):
     assert main(["doctor", "--json", "--dtype", "fp32"]) == 0
     report = json.loads(capsys.readouterr().out)
