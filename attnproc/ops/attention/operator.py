@@ -147,9 +147,9 @@ for _key in ("AutocastCPU", "AutocastCUDA"):
 
 
 def _is_cheap_to_repeat(q: Tensor, k: Tensor, settings: Settings) -> bool:
-    """Whether the backward pass should run the forward pass again, so that only the inputs are kept.
+    """Whether the backward pass should get its statistics by running the forward pass again.
 
-    Our statistics are twice the size of SDPA's. Cross-attention over a prompt takes a small part of its block's time,
+    Ours are twice the size of SDPA's. Cross-attention over a prompt takes a small part of its block's time,
     and by keeping none it makes up for the self-attention before it. torch's kernels have no speed to spare for that.
     """
     return q.shape[1] >= 16 * k.shape[1] and settings.backend not in ("fastest", "torch")
@@ -164,8 +164,7 @@ class EagerAttention(torch.autograd.Function):
     ) -> Tensor:
         out, stats = binding.forward(q, k, v, mask, seed, options)
         ctx.options = options
-        results = (None, None) if _is_cheap_to_repeat(q, k, options.settings) else (out, stats)
-        ctx.save_for_backward(q, k, v, mask, *results, seed)
+        ctx.save_for_backward(q, k, v, mask, out, None if _is_cheap_to_repeat(q, k, options.settings) else stats, seed)
         return out
 
     @staticmethod
@@ -176,5 +175,5 @@ class EagerAttention(torch.autograd.Function):
             return *gradients(ctx, d_out), None, None
         q, k, v, mask, out, stats, seed = ctx.saved_tensors
         if stats is None:
-            out, stats = binding.forward(q, k, v, mask, seed, ctx.options)
+            stats = binding.forward(q, k, v, mask, seed, ctx.options)[1]
         return *binding.backward(d_out, q, k, v, mask, out, stats, seed, ctx.options), None, None

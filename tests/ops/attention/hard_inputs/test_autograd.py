@@ -75,16 +75,16 @@ def kept_shapes(case):
 
 
 @once_a_backend
-def test_cross_attention_keeps_only_its_inputs(target):
+def test_cross_attention_keeps_no_statistics(target):
     case = target.case(**CROSS)
-    assert kept_shapes(case) == [case.q.shape, case.k.shape, case.v.shape]
+    assert kept_shapes(case) == [case.q.shape, case.k.shape, case.v.shape, case.d_out.shape]
     check(case)
 
 
 @pytest.mark.parametrize(("backend", "keys"), [("chunked", CROSS["keys"] + 1), ("torch", CROSS["keys"])])
-def test_a_pass_that_is_dear_to_repeat_keeps_its_results(backend, keys):
+def test_a_pass_that_is_dear_to_repeat_keeps_its_statistics(backend, keys):
     case = Target(backend, torch.float16).case(queries=CROSS["queries"], keys=keys)
-    assert kept_shapes(case)[3:] == [case.d_out.shape, (2, 1, 1, CROSS["queries"])]
+    assert kept_shapes(case)[4:] == [(2, 1, 1, CROSS["queries"])]
 
 
 @pytest.mark.parametrize("create_graph", [False, True])
