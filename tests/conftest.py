@@ -33,9 +33,8 @@ def pytest_runtest_setup(item):
     if item.get_closest_marker("mma") and ARCHITECTURE not in TABLES:
         pytest.skip("needs a GPU of compute capability 7.5, 8.x or 12.0, or a newer one and ATTNPROC_AS_CARD")
     parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
-    if ARCHITECTURE == 75 and (
-        item.get_closest_marker("not_on_turing") or any(x is torch.bfloat16 for x in parameters)
-    ):
+    asks_for_either = any(x is torch.bfloat16 or getattr(x, "backend", None) == "triton" for x in parameters)
+    if ARCHITECTURE == 75 and (asks_for_either or item.get_closest_marker("not_on_turing")):
         pytest.skip("needs bfloat16 or the portable kernels, which Turing lacks")
 
 
@@ -85,6 +84,12 @@ def stock_of_the_card():
 
     with as_stock_would(torch.device("cuda" if torch.cuda.is_available() else "cpu")):
         yield
+
+
+@pytest.fixture
+def no_stand_in(monkeypatch):
+    """For a test that pretends to be on another machine."""
+    monkeypatch.setattr(cards, "stand_in", lambda device: None)
 
 
 @pytest.fixture(autouse=True)

@@ -280,7 +280,7 @@ def test_a_file_of_something_else_is_left_alone(tmp_path, capsys, content, cause
         (["step"], "no CUDA or ROCm GPU"),
     ],
 )
-def test_bad_arguments_are_named(monkeypatch, capsys, arguments, cause):
+def test_bad_arguments_are_named(no_stand_in, monkeypatch, capsys, arguments, cause):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     with pytest.raises(SystemExit, match="2"):
         main(["bench", *arguments])
@@ -288,7 +288,7 @@ def test_bad_arguments_are_named(monkeypatch, capsys, arguments, cause):
 
 
 @pytest.mark.parametrize(("gpu", "sections"), [(True, {"forward", "backward", "step"}), (False, {"cpu"})])
-def test_the_default_suits_the_machine(monkeypatch, capsys, gpu, sections):
+def test_the_default_suits_the_machine(no_stand_in, monkeypatch, capsys, gpu, sections):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: gpu)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
     assert main(["bench", "--list"]) == 0

@@ -9,7 +9,8 @@ from benchmarks import render
 
 
 @pytest.fixture
-def results():
+def results(monkeypatch):
+    monkeypatch.setattr("attnproc.cli.bench.plan.half_dtype", lambda device, wanted: wanted)  # As on the H100.
     record = {
         "workload": "1 x 2",
         "backends": ["hopper"],

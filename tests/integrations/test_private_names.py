@@ -64,6 +64,7 @@ def test_context_parallel_calls_are_left_to_diffusers(name, change):
 
 
 def test_a_layer_with_no_default_processor_says_how_to_build_it(monkeypatch):
+    attnproc.patch(FluxAttention(query_dim=16))  # This release needs the name to build the self-check's layers.
     monkeypatch.delattr(FluxAttention, "_default_processor_cls")
     with pytest.raises(TypeError, match="no _default_processor_cls.*attnproc.patch"):
         FluxAttention(query_dim=16, processor=attnproc.EffAttnProcessor())

@@ -302,6 +302,7 @@ def test_offloading_a_module_that_has_no_processor(offload, order, device):
         block(features)
 
 
+@pytest.mark.not_on_turing
 def test_pickling_into_another_process(device, tmp_path):
     pytest.importorskip("triton")
     cases = []

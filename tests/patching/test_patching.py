@@ -274,7 +274,16 @@ def test_a_backend_that_this_machine_cannot_run_is_warned_of(way):
 
 
 @pytest.mark.filterwarnings("error:attnproc")
-@pytest.mark.parametrize("name", ["auto", "chunked", "triton", pytest.param("hopper", marks=pytest.mark.hopper)])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "auto",
+        "chunked",
+        pytest.param("triton", marks=pytest.mark.not_on_turing),
+        pytest.param("mma", marks=pytest.mark.mma),
+        pytest.param("hopper", marks=pytest.mark.hopper),
+    ],
+)
 def test_a_backend_that_can_run_is_not_warned_of_while_the_model_is_still_on_the_cpu(name):
     pytest.importorskip("triton")
     assert attnproc.patch(denoiser("flux")[0], name).taken

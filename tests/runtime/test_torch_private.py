@@ -6,6 +6,7 @@ import pytest
 import torch
 from diffusers.hooks.layer_skip import AttentionScoreSkipFunctionMode
 from torch.autograd import forward_ad
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.modules import module as all_modules
 
 import attnproc
@@ -106,6 +107,7 @@ def test_a_module_counts_as_hooked(name):
         assert torch_private.may_have_hooks(norm)
 
 
+@sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.MATH])  # A stand-in for Turing turns off the CPU's kernel too.
 def test_the_benchmark_does_not_guess_sdpas_kernel(take_away):
     qkv = torch.randn(3, 1, 2, 4, 8)
     assert torch_private.default_sdpa_kernel(*qkv, None) == "flash"

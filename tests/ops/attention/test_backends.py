@@ -53,11 +53,10 @@ def test_a_named_backend_raises_with_every_reason():
 
 
 @pytest.mark.parametrize("capability", [(6, 1), (7, 0)])
-def test_an_old_card_is_refused_before_anything_compiles(monkeypatch, capability):
+def test_an_old_card_is_refused_before_anything_compiles(no_stand_in, monkeypatch, capability):
     monkeypatch.setattr(interpreter, "INTERPRETING", False)
     monkeypatch.setattr(torch.version, "hip", None)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
-    monkeypatch.setattr(cards, "stand_in", lambda device: None)
     monkeypatch.setattr(Variant, "compile", None)
     shape = torch.Size([1, 200, 2, 64])
     call = arguments.Call(Problem(torch.float16, 64, 64), torch.device("cuda", 0), shape, shape)

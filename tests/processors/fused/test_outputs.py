@@ -81,7 +81,7 @@ def test_vae_layer(device, memory_format):
     layer = sharpen(Attention(16, heads=1, dim_head=16, **options)).to(device)
     picture = torch.randn(2, 16, 3, 5, device=device).contiguous(memory_format=memory_format)
     assert not assert_stock_result(layer, lambda m: m(picture))
-    assert patched(layer)(picture).stride() == layer(picture).stride()
+    assert patched(layer, "chunked")(picture).stride() == layer(picture).stride()
 
 
 @pytest.mark.parametrize("options", [{"qk_norm": "layer_norm"}, {"cross_attention_norm": "layer_norm"}], ids=str)

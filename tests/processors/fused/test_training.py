@@ -66,6 +66,7 @@ def assert_error_like_stock(ours, stock, exact):
     assert error(ours) <= 1.5 * error(stock)
 
 
+@pytest.mark.not_on_turing
 @pytest.mark.parametrize("name", MAIN_FAMILIES)
 def test_autocast(device, name):
     """The weights are float32, so the stock norms return float32 beside a bfloat16 v."""
