@@ -5,11 +5,13 @@ from contextlib import ExitStack, contextmanager
 from unittest import mock
 
 import diffusers
+import pytest
 import torch
 
 import attnproc
 from attnproc.processors.fused import FUSED
 from tests import pipelines
+from tests.conftest import ARCHITECTURE
 from tests.pipelines import HEADS, TEXT_TOKENS, TEXT_WIDTH
 
 NEWER = ("wan", "qwen-image", "flux2")
@@ -107,3 +109,8 @@ def twin_calls(model):
             twin = kind.__mro__[kind.__mro__.index(FUSED[kind.__mro__[-2]]) + 1]
             stack.enter_context(mock.patch.object(twin, "__call__", recording(twin.__call__)))
         yield layers
+
+
+# Turing has no float32 kernel, and rightly says so.
+_DUE = ["ignore:.*The kernel needs float16 or bfloat16, not torch.float32"] if ARCHITECTURE == 75 else []
+without_fallbacks = pytest.mark.filterwarnings("error::attnproc.dispatch.FallbackWarning", *_DUE)

@@ -9,9 +9,18 @@ from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tests.pipelines import TEXT_TOKENS, TEXT_WIDTH, no_sdpa, predict, sharpen
-from tests.processors.fused.models import FAMILIES, NAMES, assert_same, denoiser, patched, real_head_dim, twin_calls
+from tests.processors.fused.models import (
+    FAMILIES,
+    NAMES,
+    assert_same,
+    denoiser,
+    patched,
+    real_head_dim,
+    twin_calls,
+    without_fallbacks,
+)
 
-pytestmark = pytest.mark.filterwarnings("error::attnproc.dispatch.FallbackWarning")
+pytestmark = without_fallbacks
 
 
 @pytest.fixture(autouse=True)
@@ -81,7 +90,7 @@ def test_vae_layer(device, memory_format):
     layer = sharpen(Attention(16, heads=1, dim_head=16, **options)).to(device)
     picture = torch.randn(2, 16, 3, 5, device=device).contiguous(memory_format=memory_format)
     assert not assert_stock_result(layer, lambda m: m(picture))
-    assert patched(layer, "chunked")(picture).stride() == layer(picture).stride()
+    assert patched(layer)(picture).stride() == layer(picture).stride()
 
 
 @pytest.mark.parametrize("options", [{"qk_norm": "layer_norm"}, {"cross_attention_norm": "layer_norm"}], ids=str)

@@ -9,9 +9,18 @@ from torch.utils.checkpoint import checkpoint
 
 from tests.pipelines import FAMILIES as MAIN_FAMILIES
 from tests.pipelines import no_sdpa, predict
-from tests.processors.fused.models import FAMILIES, assert_same, denoiser, gradients, patched, real_head_dim, with_lora
+from tests.processors.fused.models import (
+    FAMILIES,
+    assert_same,
+    denoiser,
+    gradients,
+    patched,
+    real_head_dim,
+    with_lora,
+    without_fallbacks,
+)
 
-pytestmark = pytest.mark.filterwarnings("error::attnproc.dispatch.FallbackWarning")
+pytestmark = without_fallbacks
 
 
 @pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
