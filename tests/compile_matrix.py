@@ -18,11 +18,12 @@ from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import get_ptxas
 
 from attnproc_kernels import swiglu
-from attnproc_kernels.attention.hopper.kernels import HopperKernels
-from attnproc_kernels.attention.mma.kernels import MmaKernels
+from attnproc_kernels.attention.hopper.kernels import HopperKernels, HopperRoutes
+from attnproc_kernels.attention.mma.kernels import MmaKernels, MmaRoutes
 from attnproc_kernels.attention.mma.tuning import TABLES
 from attnproc_kernels.attention.portable.kernels import PortableKernels
 from attnproc_kernels.attention.problem import Problem
+from attnproc_kernels.attention.tolerance.kernels import TolerantKernels
 from attnproc_kernels.prologue.launchers import representative_variants
 from attnproc_kernels.runtime import DoesNotFit, cuda_driver
 from attnproc_kernels.runtime.launch import Card, Descriptor, number_types
@@ -82,6 +83,17 @@ MMA = [
     *(Problem(FP16, dim, dim, torch.bool, few_keys=True, training=True) for dim in (40, 80, 128, 160)),
     *(Problem(BF16, dim, dim, torch.bool) for dim in (40, 80, 160)),
 ]
+# The tiles of the plan's kernels go by the head dim.
+TOLERANT = [Problem(BF16, 128, 128), Problem(FP16, 64, 64, torch.bool)]
+
+
+def skipping_kernels(problem, card):
+    routes = HopperRoutes(problem, card, False) if card.target.arch == 90 else MmaRoutes(problem, card, True)
+    return TolerantKernels(problem, card, routes, skips=True)
+
+
+def rounding_kernels(problem, card):
+    return TolerantKernels(problem, card, MmaRoutes(problem, card, False), skips=False)
 
 
 def tall_hopper_kernels(problem, card):
@@ -165,6 +177,8 @@ def main(names):
     jobs += [(name, tall_hopper_kernels, problem) for name in names if name == "sm90" for problem in HOPPER_TALL]
     jobs += [(name, MmaKernels, problem) for name in names for problem in mma_problems(name)]
     jobs += [(name, PortableKernels, problem) for name in names if name != "sm75" for problem in PORTABLE]
+    jobs += [(name, skipping_kernels, each) for name in names if name in ("sm86", "sm90", "sm120") for each in TOLERANT]
+    jobs += [(name, rounding_kernels, each) for name in names if name in ("sm80", "sm86") for each in TOLERANT]
     jobs += [(name, None, None) for name in names]
     print(f"Triton {triton.__version__}")
     failed = 0

@@ -31,7 +31,7 @@ Stride = NewType("Stride", int)
 
 _SCALAR_TYPES: dict[Any, str] = {int: "i32", float: "fp32", Offset: "i64", Stride: "i64"}
 _ELEMENT_TYPES = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32", torch.float64: "fp64"}
-_ELEMENT_TYPES |= {torch.bool: "u1", torch.int32: "i32", torch.int64: "i64"}
+_ELEMENT_TYPES |= {torch.bool: "u1", torch.int8: "i8", torch.int32: "i32", torch.int64: "i64"}
 
 
 class Strides(NamedTuple):

@@ -10,6 +10,8 @@ result. A consumer therefore starts with a quick softmax, and checks each finish
 
 The first tile that fails the check is not stored. Its consumer turns CAREFUL for good, so it fails at most once, and
 the block redoes those tiles at its end.
+
+Under a tolerance each tile has a block of its own, because lists differ in length, and the hardware then balances them.
 """
 
 from typing import Any, NamedTuple
@@ -18,6 +20,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warpgroup_mma, warpgroup_mma_wait
 
+from attnproc_kernels.attention import walk
 from attnproc_kernels.attention.hopper.pipeline import (
     fill,
     matrix,
@@ -61,6 +64,7 @@ class Shared(NamedTuple):
     judged: Any  # a barrier: `failed` is complete
     eighths: Any
     words: Any
+    lists: Any
     stats: Any
     layout: Any
 
@@ -80,9 +84,19 @@ def _next_item(s, item, WARPS: gl.constexpr, C: gl.constexpr):
 
 
 @gluon.jit
+def _keys_to_visit(s, C: gl.constexpr):
+    """(a walk, or the layout if every key is visited; the number of key tiles)"""
+    if s.lists is None:
+        return s.layout, gl.cdiv(s.layout.keys, C.columns)
+    else:
+        visit = walk.read(s.lists, gl.program_id(0), C.columns)
+        return visit, uniform(visit.turns)
+
+
+@gluon.jit
 def _producer(s, C: gl.constexpr):
     layout = s.layout
-    key_tiles = gl.cdiv(layout.keys, C.columns)
+    visit, key_tiles = _keys_to_visit(s, C)
     item, done, step = gl.program_id(0), gl.to_tensor(0), gl.to_tensor(0)
     while item < 2 * layout.tiles:
         batch, head, first = locate(item % layout.tiles, layout.queries, layout.heads, C)
@@ -91,8 +105,9 @@ def _producer(s, C: gl.constexpr):
             fill(s.rings.q, done * C.groups + group, s.descs.q, [batch, head, first + group * ROWS, 0], s.buffers.q)
         # The last key tile goes first, so that only the step before the consumers' loop can be ragged.
         for j in range(key_tiles - 1, -1, -1):
-            fill(s.rings.k, step, s.descs.k, [batch, kv_head, j * C.columns, 0], s.buffers.k)
-            fill(s.rings.v, step, s.descs.v, [batch, kv_head, j * C.columns, 0], s.buffers.v)
+            key = j * C.columns if s.lists is None else walk.first_key(visit, key_tiles - 1 - j, C.columns)
+            fill(s.rings.k, step, s.descs.k, [batch, kv_head, key, 0], s.buffers.k)
+            fill(s.rings.v, step, s.descs.v, [batch, kv_head, key, 0], s.buffers.v)
             step += 1
         done += 1
         item = _next_item(s, item, 1, C)
@@ -114,16 +129,16 @@ def _weights(scores, reference, exponent, MODE: gl.constexpr):
 
 @gluon.jit
 def _attend(s, batch, done, GROUP: gl.constexpr, MODE: gl.constexpr, C: gl.constexpr):
-    """One consumer's 64 queries against every key: (sum of weight * v, reference, sum of weights)."""
+    """One consumer's 64 queries against their keys: (sum of weight * v, reference, sum of weights)."""
     SUM_BY_PRODUCT: gl.constexpr = MODE == FIXED and C.sum_by_product
     exponent = s.layout.exponent
-    key_tiles = gl.cdiv(s.layout.keys, C.columns)
-    step, first = done * key_tiles, (key_tiles - 1) * C.columns
+    visit, key_tiles = _keys_to_visit(s, C)
+    step, first = done * key_tiles, (gl.cdiv(visit.keys, C.columns) - 1) * C.columns
     q = matrix(s.buffers.q, receive(s.rings.q, done * C.groups + GROUP))
 
     scores = warpgroup_mma_wait(0, deps=[_start_scores(s, q, step, C)])
     release(s.rings.k, step)
-    scores = hide_keys(scores, s.words, s.layout, batch, first, C)
+    scores = hide_keys(scores, s.words, visit, batch, first, C)
     highest = gl.max(scores, 1)
     reference = finite_or_zero(highest)
     exact = _weights(scores, reference, exponent, MODE)
@@ -236,7 +251,10 @@ def _consumer(s, GROUP: gl.constexpr, C: gl.constexpr):
 
 
 @gluon.jit
-def hopper_forward(q, k, v, out, words, stats, layout, C: gl.constexpr):
+def hopper_forward(q, k, v, out, words, stats, routes, lists, layout, C: gl.constexpr):
+    if routes is not None:
+        if gl.load(routes + gl.program_id(0) // gl.cdiv(layout.queries, C.groups * ROWS)) != C.route:
+            return
     buffers = Each(
         new_buffers(q, C.held_stages * C.groups),
         new_buffers(k, C.stages),
@@ -247,5 +265,5 @@ def hopper_forward(q, k, v, out, words, stats, layout, C: gl.constexpr):
     failed = gl.allocate_shared_memory(gl.int32, [C.groups, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
     judged = new_barriers(1, C.groups)
     eighths = new_eighths(q.dtype, C.columns) if C.sum_by_product else None
-    shared = Shared(Each(q, k, v, out), buffers, rings, failed, judged, eighths, words, stats, layout)
+    shared = Shared(Each(q, k, v, out), buffers, rings, failed, judged, eighths, words, lists, stats, layout)
     specialise(_consumer, _producer, shared, C)

@@ -1,11 +1,13 @@
 """Choose, compile and launch the Hopper kernels."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 from triton import cdiv
 from triton.experimental.gluon import language as gl
 
-from attnproc_kernels.attention import key_mask
+from attnproc_kernels.attention import key_mask, walk
 from attnproc_kernels.attention.hopper import tuning
 from attnproc_kernels.attention.hopper.backward import hopper_backward
 from attnproc_kernels.attention.hopper.forward import hopper_forward
@@ -13,6 +15,7 @@ from attnproc_kernels.attention.hopper.pipeline import registers_at_launch
 from attnproc_kernels.attention.hopper.row_terms import TERMS_A_BLOCK, TermsLayout, pack_row_terms
 from attnproc_kernels.attention.hopper.tile import ROWS, Config, Layout
 from attnproc_kernels.attention.problem import LOG2_E, Backward, Forward, Problem
+from attnproc_kernels.attention.tolerance.routes import EXACT, LISTED, RouteLaunch
 from attnproc_kernels.runtime.launch import (
     Card,
     Descriptor,
@@ -40,32 +43,43 @@ def _config(problem: Problem, tiles: tuning.Tiles) -> Config:
     )
 
 
+def _descriptors(dtype: torch.dtype, config: Config) -> list[Descriptor]:
+    """Of q, k, v and the output."""
+    held, streamed = ROWS.value, config.columns
+    blocks = (held, config.width), (streamed, config.width), (streamed, config.v_width), (held, config.v_width)
+    return [Descriptor(dtype, (1, 1, *block), gl.NVMMASharedLayout(128, 16, rank=4)) for block in blocks]
+
+
+def _forward_variant(problem: Problem, tall_tiles: bool, route: int | None = None) -> Variant:
+    config = replace(_config(problem, tuning.tiles(problem, False, tall_tiles)), route=route or 0)
+    tensors = (
+        *_descriptors(problem.dtype, config),
+        key_mask.WORDS if config.masked else None,
+        Pointer(torch.float32) if config.training else None,
+        None if route is None else Pointer(torch.int32),
+        walk.LISTS if route == LISTED else None,
+    )
+    return Variant(hopper_forward, tensors, Layout, config, registers=registers_at_launch(config.groups))
+
+
+def _backward_variant(problem: Problem) -> Variant:
+    config = _config(problem, tuning.tiles(problem, True, False))
+    q, k, v, out = _descriptors(problem.dtype, config)
+    terms = Descriptor(torch.float32, (1, TERMS_A_BLOCK.value), gl.NVMMASharedLayout(0, 32, rank=2))
+    tensors = (q, k, v, out, terms, q, k, v, key_mask.WORDS if config.masked else None)
+    return Variant(hopper_backward, tensors, Layout, config, registers=registers_at_launch(config.groups))
+
+
 class HopperKernels:
     def __init__(self, problem: Problem, card: Card, tall_tiles: bool = False) -> None:
         self.problem, self.card, self.tall_tiles = problem, card, tall_tiles
-        self.variants = {"forward": first_that_fits([self._variant("forward")], card)}
+        self.variants = {"forward": first_that_fits([_forward_variant(problem, tall_tiles)], card)}
         if problem.training:
-            self.variants["backward"] = backward = first_that_fits([self._variant("backward")], card)
+            self.variants["backward"] = backward = first_that_fits([_backward_variant(problem)], card)
             tensors = (*[Pointer(problem.dtype, 8)] * 2, Pointer(torch.float32), Pointer(torch.float32, 4))
             self.variants["terms"] = Variant(pack_row_terms, tensors, TermsLayout, backward.config, vector=8)
         if problem.mask_dtype is not None:
             self.variants["mask"] = key_mask.PACKING
-
-    def _variant(self, step: str) -> Variant:
-        config = _config(self.problem, tuning.tiles(self.problem, step == "backward", self.tall_tiles))
-
-        def blocks(tokens: int, channels: int) -> Descriptor:
-            return Descriptor(self.problem.dtype, (1, 1, tokens, channels), gl.NVMMASharedLayout(128, 16, rank=4))
-
-        q, out = blocks(ROWS.value, config.width), blocks(ROWS.value, config.v_width)
-        k, v = blocks(config.columns, config.width), blocks(config.columns, config.v_width)
-        words = key_mask.WORDS if config.masked else None
-        registers = registers_at_launch(config.groups)
-        if step == "forward":
-            stats = Pointer(torch.float32) if config.training else None
-            return Variant(hopper_forward, (q, k, v, out, words, stats), Layout, config, registers=registers)
-        terms = Descriptor(torch.float32, (1, TERMS_A_BLOCK.value), gl.NVMMASharedLayout(0, 32, rank=2))
-        return Variant(hopper_backward, (q, k, v, out, terms, q, k, v, words), Layout, config, registers=registers)
 
     def bind_forward(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) -> Forward:
         batch, queries, heads, _ = q.shape
@@ -79,7 +93,7 @@ class HopperKernels:
         def forward(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
             out = new_out(q)
             stats = q.new_empty((2, batch, heads, queries), dtype=torch.float32) if training else None
-            launch(q, k, v, out, pack(mask), stats)
+            launch(q, k, v, out, pack(mask), stats, None, None)
             return out, stats
 
         return forward
@@ -112,6 +126,23 @@ class HopperKernels:
             return dq, dk, dv
 
         return backward
+
+
+class HopperRoutes:
+    """The forward kernel under a tolerance. 8-bit products do not pay on this card."""
+
+    def __init__(self, problem: Problem, card: Card, tall_tiles: bool) -> None:
+        listed = replace(problem, mask_dtype=None, training=True)  # It leaves statistics, as for a backward pass.
+        self.variants = {
+            EXACT: first_that_fits([_forward_variant(problem, tall_tiles, EXACT)], card),
+            LISTED: first_that_fits([_forward_variant(listed, False, LISTED)], card),
+        }
+
+    def bind(self, route: int, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) -> RouteLaunch:
+        variant = self.variants[route]
+        layout = _layout(q, k, mask, scale, variant.config)
+        launch = variant.bind(q.device, layout.tiles, layout, _by_head(q, k, v, _contiguous(q.shape, q.dtype)))
+        return lambda x: launch(x.q, x.k, x.v, x.out, x.words, x.stats, x.routes, x.lists)
 
 
 def _contiguous(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:

@@ -26,6 +26,7 @@ class Config:
     masked: bool
     training: bool
     sum_by_product: bool = False  # the tensor cores add up the forward pass's weights
+    route: int = 0  # where the forward kernel is given routes, that of the heads which it computes
 
 
 class Layout(NamedTuple):

@@ -1,17 +1,19 @@
 """Compile and launch the mma kernels."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 from triton import cdiv
 
-from attnproc_kernels.attention import key_mask, parts
+from attnproc_kernels.attention import key_mask, parts, walk
 from attnproc_kernels.attention.mma import tuning
 from attnproc_kernels.attention.mma.backward import mma_dkv, mma_dq
 from attnproc_kernels.attention.mma.forward import mma_forward
 from attnproc_kernels.attention.mma.tile import Config, Layout
 from attnproc_kernels.attention.problem import LOG2_E, Backward, Forward, Problem
+from attnproc_kernels.attention.tolerance.routes import EXACT, LISTED, ROUNDED, RouteLaunch
 from attnproc_kernels.runtime.launch import Card, Pointer, Strides, Variant, allocator, first_that_fits
 
 # Triton's hash of a kernel depends on which helpers were hashed before. Without a fixed order its disk cache misses.
@@ -34,7 +36,7 @@ def variant(launch: tuning.Launch, problem: Problem, architecture: int, tiles: t
     inputs = (tokens, tokens, tokens, key_mask.WORDS if masked else None)
     dkv = parts.SHARES if problem.few_keys else tokens
     kernel, tensors = {
-        "forward": (mma_forward, (*inputs, tokens, rows if problem.training else None)),
+        "forward": (mma_forward, (*inputs, tokens, rows if problem.training else None, None, None, None)),
         "dq": (mma_dq, (*inputs, tokens, rows, rows, tokens, tokens)),
         "dkv": (mma_dkv, (*inputs, tokens, rows, rows, dkv, dkv)),
     }[launch]
@@ -63,7 +65,7 @@ class MmaKernels:
         def forward(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
             out = new_out(q)
             stats = q.new_empty((2, batch, heads, queries), dtype=torch.float32) if training else None
-            launch(q, k, v, pack(mask), out, stats)
+            launch(q, k, v, pack(mask), out, stats, None, None, None)
             return out, stats
 
         return forward
@@ -94,20 +96,60 @@ class MmaKernels:
         tiles = batch * heads * cdiv(held, chosen.config.rows)
         split = launch == "dkv" and self.problem.few_keys
         sharers = parts.count(self.card, tiles, cdiv(q.shape[1], chosen.config.columns)) if split else 1
-        layout = Layout(
-            q=Strides.of(q),
-            k=Strides.of(k),
-            v=Strides.of(v),
-            d_out=Strides.of(d_out),
-            batch=batch,
-            heads=q.shape[2],
-            kv_heads=k.shape[2],
-            queries=q.shape[1],
-            keys=k.shape[1],
-            parts=sharers,
-            mask_stride=key_mask.words_apart(mask, k.shape[1]),
-            scale=scale,
-            exponent=scale * LOG2_E,
-        )
-        run = chosen.bind(q.device, sharers * tiles, layout)
+        run = chosen.bind(q.device, sharers * tiles, _layout(d_out, q, k, v, mask, scale, sharers))
         return parts.bind(run, sharers, k, v) if split else run
+
+
+class MmaRoutes:
+    """The forward kernel under a tolerance. Unless tiles are skipped, a rounded head visits every key, with no list."""
+
+    def __init__(self, problem: Problem, card: Card, skipping: bool) -> None:
+        assert card.target is not None, "Gluon does not run in the interpreter"
+        self.variants = {
+            route: first_that_fits([_route_variant(route, problem, card.target.arch, skipping)], card)
+            for route in ((EXACT, LISTED, ROUNDED) if skipping else (EXACT, ROUNDED))
+        }
+
+    def bind(self, route: int, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) -> RouteLaunch:
+        chosen, (batch, queries, heads, _) = self.variants[route], q.shape
+        programs = batch * heads * cdiv(queries, chosen.config.rows)
+        launch = chosen.bind(q.device, programs, _layout(q, q, k, v, mask, scale))
+        return lambda x: launch(x.q, x.k, x.v, x.words, x.out, x.stats, x.routes, x.lists, x.grid)
+
+
+def _route_variant(route: int, problem: Problem, architecture: int, skipping: bool) -> Variant:
+    listed, rounded = skipping and route != EXACT, route == ROUNDED
+    problem = replace(problem, mask_dtype=None) if listed else problem
+    tiles = tuning.ROUNDED[problem.dim] if rounded else tuning.tiles(problem, architecture)["forward"]
+    plain = variant("forward", problem, architecture, tiles)
+    q, k, *others = plain.tensors[:5]
+    tensors = (
+        q,
+        Pointer(torch.int8, 16) if rounded else k,
+        *others,
+        Pointer(torch.float32) if listed else None,
+        Pointer(torch.int32),
+        walk.LISTS if listed else None,
+        Pointer(torch.float32, 4) if rounded else None,
+    )
+    return replace(plain, tensors=tensors, config=replace(plain.config, route=route))
+
+
+def _layout(
+    d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, sharers: int = 1
+) -> Layout:
+    return Layout(
+        q=Strides.of(q),
+        k=Strides.of(k),
+        v=Strides.of(v),
+        d_out=Strides.of(d_out),
+        batch=q.shape[0],
+        heads=q.shape[2],
+        kv_heads=k.shape[2],
+        queries=q.shape[1],
+        keys=k.shape[1],
+        parts=sharers,
+        mask_stride=key_mask.words_apart(mask, k.shape[1]),
+        scale=scale,
+        exponent=scale * LOG2_E,
+    )

@@ -8,13 +8,15 @@
     finish(streams, C)
 
 From Ampere on, cp.async fills a ring of `stages` buffers. Turing has no such copy: the next tile waits in registers,
-and lands in the only buffer once every warp has read the last. Past the end lie zeros.
+and lands in the only buffer once every warp has read the last. Past the end lie zeros. Tiles come in their own order,
+unless `visit` is a walk that lists them.
 """
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
+from attnproc_kernels.attention import walk
 from attnproc_kernels.attention.mma import pieces
 from attnproc_kernels.attention.mma.gluon_private import keep_alive
 from attnproc_kernels.attention.mma.tile import opaque
@@ -50,9 +52,14 @@ def of_numbers(starts, count, C: gl.constexpr):
 
 
 @gluon.jit
-def _fetch(streams, turn, C: gl.constexpr):
+def first_token(turn, C: gl.constexpr, visit=None):
+    return turn * C.columns if visit is None else walk.first_key(visit, turn, C.columns)
+
+
+@gluon.jit
+def _fetch(streams, turn, C: gl.constexpr, visit):
     """The tile, if it comes through registers."""
-    tiles, first = (), opaque(gl.to_tensor(turn * C.columns))
+    tiles, first = (), opaque(gl.to_tensor(first_token(turn, C, visit)))
     for i in gl.static_range(len(streams)):
         buffers, channels = streams[i]
         pointers, inside = pieces.addresses(channels, first, C.columns)
@@ -73,16 +80,16 @@ def _land(streams, tiles):
 
 
 @gluon.jit
-def start(streams, C: gl.constexpr):
+def start(streams, C: gl.constexpr, visit=None):
     for turn in gl.static_range(C.stages):
-        _land(streams, _fetch(streams, turn, C))
+        _land(streams, _fetch(streams, turn, C, visit))
 
 
 @gluon.jit
-def begin_turn(streams, turn, C: gl.constexpr):
+def begin_turn(streams, turn, C: gl.constexpr, visit=None):
     ahead = ()
     if C.turing:
-        ahead = _fetch(streams, turn + 1, C)
+        ahead = _fetch(streams, turn + 1, C, visit)
     else:
         async_copy.wait_group(C.stages - 1)
     # Left to itself, the compiler puts this before each first read, and so into branches where warps differ.
@@ -97,12 +104,12 @@ def view(stream, turn, FIRST: gl.constexpr, C: gl.constexpr):
 
 
 @gluon.jit
-def end_turn(streams, turn, ahead, C: gl.constexpr):
+def end_turn(streams, turn, ahead, C: gl.constexpr, visit=None):
     """Refill the buffers. With no branch before it, this overlaps the turn's last products."""
     if C.turing:
         _land(streams, ahead)
     else:
-        _fetch(streams, turn + C.stages, C)
+        _fetch(streams, turn + C.stages, C, visit)
 
 
 @gluon.jit

@@ -120,6 +120,9 @@ TURING: Table = {
     },
 }
 
+# The forward pass on 8-bit q and k, by head dim. All of q then fits the registers.
+ROUNDED = {64: Tiles(128, 64, 32, 4, 1), 128: Tiles(128, 32, 32, 4, 2)}
+
 TABLES = {75: TURING, 80: AMPERE, 86: AMPERE, 89: AMPERE, 120: AMPERE}
 
 

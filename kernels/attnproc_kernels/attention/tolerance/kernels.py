@@ -1,0 +1,83 @@
+"""Attention within a tolerance: make a plan, and have a family's forward kernel follow it."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from attnproc_kernels.attention import key_mask
+from attnproc_kernels.attention.problem import Problem
+from attnproc_kernels.attention.tolerance.planner import Plan, Planner, Prices, new_by_head
+from attnproc_kernels.attention.tolerance.routes import EXACT, ROUNDED, Operands, Routes
+from attnproc_kernels.attention.tolerance.rules import Rules
+from attnproc_kernels.attention.tolerance.variants import compile_plan
+from attnproc_kernels.runtime.launch import Card
+
+Run = Callable[[Tensor, Tensor, Tensor, Tensor | None], tuple[Tensor, Plan]]
+
+
+class TolerantKernels:
+    def __init__(self, problem: Problem, card: Card, routes: Routes, skips: bool, rules: Rules | None = None) -> None:
+        self.problem, self.routes, self.rules = problem, routes, rules or Rules(problem.dim)
+        self.skips, self.rounds = skips, ROUNDED in routes.variants
+        self.plan_variants = compile_plan(problem, card, self.rules, skips, self.rounds)
+        self.variants = {**self.plan_variants, **routes.variants}
+
+    def bind(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, tolerance: float) -> Run:
+        planner = Planner(self.plan_variants, self.rules, (q, k, v, mask), scale, tolerance)
+        exact, pack = self.routes.bind(EXACT, q, k, v, mask, scale), key_mask.bind(mask, k)
+        approximate = (self._bind_skipping if self.skips else self._bind_rounding)(planner, q, k, v, mask, scale)
+
+        def run(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> tuple[Tensor, Plan]:
+            words = pack(mask)
+            out, plan = approximate(q, k, v, mask, words)
+            exact(Operands(q, k, v, out, plan.chosen.routes, words))
+            return out, plan
+
+        return run
+
+    def _bind_rounding(
+        self, planner: Planner, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float
+    ) -> Callable[..., tuple[Tensor, Plan]]:
+        rounded = self.routes.bind(ROUNDED, q, k, v, mask, scale)
+
+        def run(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, words: Tensor | None) -> tuple[Tensor, Plan]:
+            k8, grid, prices = planner.round(q, k, v, mask)
+            chosen, out = planner.cut(None, Prices(), prices), q.new_empty(q.shape)
+            rounded(Operands(q, k8, v, out, chosen.routes, words, grid=grid))
+            return out, Plan(chosen, None, grid)
+
+        return run
+
+    def _bind_skipping(
+        self, planner: Planner, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float
+    ) -> Callable[..., tuple[Tensor, Plan]]:
+        (batch, queries, heads, _), keys = q.shape, k.shape[1]
+        sorted_q, sorted_k = q.new_empty(q.shape), new_by_head(q, keys)  # For their layouts.
+        listed = (route for route in self.routes.variants if route != EXACT)
+        walks = {route: self.routes.bind(route, sorted_q, sorted_k, sorted_k, None, scale) for route in listed}
+
+        def run(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, words: Tensor | None) -> tuple[Tensor, Plan]:
+            # The order of these lines bounds the memory: no more than four tensors of k's size exist at once.
+            ranking, k, v = planner.rank(q, k, v, mask)
+            of_cuts = planner.price_cuts(q, ranking, k, v)
+            k8, grid, of_rounding = k, None, Prices()
+            if self.rounds:
+                k8, grid, of_rounding = planner.round(q, k, v, _first_keys(ranking.lengths, keys))
+            plan = Plan(planner.cut(ranking.levels, of_cuts, of_rounding), ranking, grid)
+            # Each query's output takes its place. A forward kernel has no use for a query once it has stored that.
+            rows, lists, skips = planner.list_tiles(q, ranking, plan.chosen)
+            stats = q.new_empty((2, batch, heads, queries), dtype=torch.float32)
+            for route, launch in walks.items():
+                launch(
+                    Operands(rows, k8 if route == ROUNDED else k, v, rows, plan.chosen.routes, None, stats, lists, grid)
+                )
+            del k, k8, v
+            return planner.finish(q, plan, skips, rows, stats), plan
+
+        return run
+
+
+def _first_keys(lengths: Tensor | None, keys: int) -> Tensor | None:
+    """The mask of sorted keys."""
+    return None if lengths is None else torch.arange(keys, device=lengths.device) < lengths.view(-1, 1, 1, 1)

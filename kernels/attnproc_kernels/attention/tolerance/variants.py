@@ -1,0 +1,96 @@
+"""The tiles of the plan's kernels, and their compilation."""
+
+from dataclasses import asdict
+from typing import Any, NamedTuple
+
+import torch
+
+from attnproc_kernels.attention import walk
+from attnproc_kernels.attention.problem import Problem
+from attnproc_kernels.attention.tolerance import (
+    cut,
+    finish,
+    oddness,
+    ordering,
+    probes,
+    risk,
+    rounding,
+    sides,
+    stand_ins,
+)
+from attnproc_kernels.attention.tolerance.rules import Rules
+from attnproc_kernels.attention.tolerance.tokens import Config, Layout
+from attnproc_kernels.runtime.launch import Card, Pointer, Variant, first_that_fits
+
+
+class Tiles(NamedTuple):
+    rows: int  # 0 where the rules fix it
+    step: int
+    warps: int
+    stages: int  # or fewer, if so many do not fit
+
+
+# For head dims 64 and 128. Triton's disk cache needs the kernels hashed in a fixed order, which these tables see to.
+_SKIPPING = {
+    sides.survey_tokens: (Tiles(0, 128, 8, 1), Tiles(0, 128, 8, 1)),
+    ordering.tally_members: (Tiles(0, 64, 4, 1), Tiles(0, 128, 8, 1)),
+    ordering.move_centres: (Tiles(0, 0, 8, 1), Tiles(0, 0, 8, 1)),
+    ordering.rank_tokens: (Tiles(1024, 128, 4, 1), Tiles(1024, 128, 4, 1)),
+    oddness.make_sieves: (Tiles(0, 128, 8, 1), Tiles(0, 128, 8, 1)),
+    oddness.mark_odd_tokens: (Tiles(512, 128, 4, 1), Tiles(512, 64, 4, 1)),
+    stand_ins.make_stand_ins: (Tiles(0, 0, 2, 1), Tiles(0, 0, 2, 1)),
+    stand_ins.weigh_stakes: (Tiles(512, 128, 4, 1), Tiles(512, 64, 4, 1)),
+    risk.rank_tiles: (Tiles(64, 64, 4, 3), Tiles(64, 64, 4, 2)),
+    probes.probe_tiles: (Tiles(128, 8, 8, 3), Tiles(128, 8, 8, 2)),
+    probes.price_cuts: (Tiles(0, 128, 4, 1), Tiles(0, 128, 4, 1)),
+    cut.list_tiles: (Tiles(0, 0, 4, 1), Tiles(0, 0, 4, 1)),
+    finish.add_stand_ins: (Tiles(128, 64, 4, 3), Tiles(128, 32, 4, 3)),
+}
+_ROUNDING = {
+    rounding.find_ranges: (Tiles(0, 64, 4, 1), Tiles(0, 32, 4, 1)),
+    rounding.round_keys: (Tiles(256, 64, 4, 1), Tiles(128, 32, 4, 1)),
+    rounding.probe_rounding: (Tiles(0, 32, 4, 3), Tiles(0, 32, 4, 3)),
+    rounding.price_rounding: (Tiles(0, 0, 1, 1), Tiles(0, 0, 1, 1)),
+}
+_EITHER = {cut.choose_routes: (Tiles(0, 8192, 8, 1), Tiles(0, 8192, 8, 1))}
+# Where they differ without wgmma. Timed on an H100 that stood in for sm86.
+_ON_MMA = {
+    ordering.tally_members: (Tiles(0, 64, 4, 1), Tiles(0, 64, 4, 1)),
+    risk.rank_tiles: (Tiles(32, 32, 4, 3), Tiles(64, 32, 4, 3)),
+    probes.probe_tiles: (Tiles(64, 8, 4, 2), Tiles(128, 8, 8, 1)),
+    probes.price_cuts: (Tiles(0, 128, 4, 1), Tiles(0, 32, 2, 1)),
+}
+
+
+def compile_plan(problem: Problem, card: Card, rules: Rules, skips: bool, rounds: bool) -> dict[Any, Variant]:
+    """By kernel."""
+    types, compiled = _argument_types(problem, skips, rounds), {}
+    for kernel, by_dim in ((_SKIPPING if skips else {}) | (_ROUNDING if rounds else {}) | _EITHER).items():
+        on_mma = card.target is not None and card.target.arch != 90
+        rows, step, warps, most = (_ON_MMA.get(kernel, by_dim) if on_mma else by_dim)[problem.dim > 64]
+        tensors = tuple(types[name] for name in kernel.arg_names[:-2])
+        config = Config(**asdict(rules), rows=rows, step=step)
+        variants = (Variant(kernel, tensors, Layout, config, 8, warps, stages) for stages in range(most, 0, -1))
+        compiled[kernel] = first_that_fits(variants, card)
+    return compiled
+
+
+def _argument_types(problem: Problem, skips: bool, rounds: bool) -> dict[str, Pointer | None]:
+    """An argument's name means the same tensor in every kernel."""
+    masked, numbers = problem.mask_dtype is not None, Pointer(torch.float32, 4)
+    kinds = {
+        "q k v out sorted_q sorted_k sorted_v walked": Pointer(problem.dtype, 8),
+        "covariances centres axes sieves means vectors outputs": Pointer(problem.dtype, 8),
+        "moments sums tallies limits sieve_limits traits rough_totals numbers ranges log_totals stats outcome": numbers,
+        "errors norms": numbers if skips else None,
+        "rounding_errors rounding_norms grid": numbers if rounds else None,
+        "ranks routes skips": Pointer(torch.int32),
+        "cuts": Pointer(torch.int32) if skips else None,
+        "levels": Pointer(torch.int8) if skips else None,
+        "order": Pointer(torch.int64, 2),
+        "k8": Pointer(torch.int8, 16),
+        "lists": walk.LISTS,
+        "mask": Pointer(torch.bool) if masked else None,
+        "lengths": Pointer(torch.int32) if masked else None,
+    }
+    return {name: kind for names, kind in kinds.items() for name in names.split()}
