@@ -27,12 +27,13 @@ from attnproc.runtime.foreign_code import names_in_class
 from attnproc.settings import Settings
 
 
-def patch(target: Any, backend: str = "auto") -> Report:
+def patch(target: Any, backend: str = "auto", tolerance: float = 0.0) -> Report:
     """Move the attention of a pipeline, a modular pipeline or any `nn.Module` to attnproc, in place.
 
     No weight and no other model changes. Print the report to see which layers were taken, and why any were left.
+    `backend` and `tolerance` are `attention`'s. A layer in training mode is exact, whatever the tolerance.
     """
-    return patch_with(target, Settings(backend).checked())
+    return patch_with(target, Settings(backend, tolerance).checked())
 
 
 def patch_with(target: Any, settings: Settings) -> Report:
@@ -61,6 +62,15 @@ def unpatch(target: Any) -> None:
                 switch_layer(module, None)
             if stock_class(module) is not type(module):
                 switch_module(module, None)
+
+
+def attention_layers(target: Any) -> Iterator[tuple[str, nn.Module]]:
+    """The layers that are patched or could be, each with its path from the pipeline or model."""
+    for component, model in _models(target).items():
+        in_transformers = {layer for part in _transformers_models(model) for layer in _transformers_layers(part)}
+        for name, module in model.named_modules(prefix="" if model is target else component):
+            if processor_of(module) is not None or stock_class(module) is not type(module) or module in in_transformers:
+                yield name or component, module
 
 
 def _models(target: Any) -> dict[str, nn.Module]:

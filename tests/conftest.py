@@ -1,6 +1,9 @@
 """Where the tests run: on the GPU if there is one, otherwise on the CPU with Triton's interpreter."""
 
+import functools
+import importlib.util
 import os
+from unittest import mock
 
 import pytest
 import torch
@@ -22,6 +25,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "hopper: needs a GPU of compute capability 9.0")
     config.addinivalue_line("markers", "mma: needs a card of the mma kernels, or ATTNPROC_AS_CARD")
     config.addinivalue_line("markers", "not_on_turing: needs bfloat16 or the portable kernels")
+    config.addinivalue_line("markers", "tolerant: needs a card on which a tolerance takes effect")
     config.addinivalue_line("markers", "tall_tiles: every shape gets the Hopper kernels' tall tiles")
 
 
@@ -32,6 +36,8 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU of compute capability 9.0")
     if item.get_closest_marker("mma") and ARCHITECTURE not in TABLES:
         pytest.skip("needs a GPU of compute capability 7.5, 8.x or 12.0, or a newer one and ATTNPROC_AS_CARD")
+    if item.get_closest_marker("tolerant") and ARCHITECTURE not in {90, *TABLES} - {75}:
+        pytest.skip("needs a GPU of compute capability 8.x, 9.0 or 12.0")
     parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
     asks_for_either = any(x is torch.bfloat16 or getattr(x, "backend", None) == "triton" for x in parameters)
     if ARCHITECTURE == 75 and (asks_for_either or item.get_closest_marker("not_on_turing")):
@@ -49,6 +55,24 @@ def pytest_runtest_call(item):
         if ARCHITECTURE == 75 and "needs compute capability 8.0 (Ampere)" in str(refusal):
             pytest.skip("needs a GPU of compute capability 8.0")
         raise
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quicker_interpreter():
+    """The interpreter patches `triton.language` at every call of a device function. Once a launch is enough."""
+    if torch.cuda.is_available() or not importlib.util.find_spec("triton"):
+        yield
+        return
+    from triton.runtime import interpreter
+
+    launch = interpreter.GridExecutor.__call__
+
+    def launch_patching_once(*arguments, **options):
+        with mock.patch.object(interpreter, "_patch_lang", functools.cache(interpreter._patch_lang)):
+            return launch(*arguments, **options)
+
+    with mock.patch.object(interpreter.GridExecutor, "__call__", launch_patching_once):
+        yield
 
 
 @pytest.fixture
@@ -113,3 +137,20 @@ def fresh_dispatch():
     dispatch.forget()
     yield
     dispatch.forget()
+
+
+@pytest.fixture
+def tolerances(monkeypatch):
+    """The tolerance that each of the program's attention calls may use, as a list that fills."""
+    from attnproc.ops.attention import binding
+    from attnproc.runtime.isolation import is_checking
+
+    seen, forward = [], binding.forward
+
+    def spy(*arguments):
+        if not is_checking():
+            seen.append(0 if arguments[-1].training else arguments[-1].settings.tolerance)
+        return forward(*arguments)
+
+    monkeypatch.setattr(binding, "forward", spy)
+    return seen

@@ -19,6 +19,7 @@ PARTS = [
     "attnproc.__init__",
     "attnproc.dispatch",
     "attnproc.extensions",
+    "attnproc.measuring",
     "attnproc.patching",
     "attnproc.report",
     "attnproc.processors",

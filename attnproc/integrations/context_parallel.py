@@ -70,7 +70,9 @@ def _forward(
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Ulysses calls this once, with all tokens of some heads. The ring calls it for each rank's keys."""
     meaning = (False, scale, 0.0, None)
-    out, stats = operator.attention(q, k, v, mask, *meaning, settings.backend, training or return_lse, False)
+    out, stats = operator.attention(
+        q, k, v, mask, *meaning, settings.backend, training or return_lse, False, settings.tolerance
+    )
     if save:
         ctx.scale = scale
         # The ring merges its parts, and hands the merged results to the backward pass itself.

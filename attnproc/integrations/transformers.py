@@ -21,7 +21,7 @@ from attnproc.ops.attention.function import attend
 from attnproc.runtime.foreign_code import is_from, names_in_class
 from attnproc.settings import BACKEND_NAMES, Settings
 
-# A config holds one string, so each value of the settings is an implementation of its own.
+# A config holds one string, so each backend is an implementation of its own. A tolerance is kept on the modules.
 NAMES = {Settings(backend): f"attnproc_{backend}" for backend in BACKEND_NAMES} | {Settings(): "attnproc"}
 
 # Keywords that change the mathematics. All others are for flash attention, and repeat what the mask says.
@@ -35,6 +35,7 @@ UNSUPPORTED = {
 
 # On the modules of a model that `patch` found on "eager", which never calls SDPA and does return its weights.
 _WAS_EAGER = "_attnproc_was_eager"
+_TOLERANCE = "_attnproc_tolerance"
 
 _stock_sdpa = sdpa_attention_forward if is_from(sdpa_attention_forward, "transformers") else None
 _stock_check = PreTrainedModel.get_correct_attn_implementation
@@ -74,6 +75,8 @@ def attention_forward(
         if options.get(option) is not None:
             raise ValueError(f'{type(module).__name__} uses {feature}, which needs attn_implementation="eager"')
     was_eager = getattr(module, _WAS_EAGER, False)
+    if tolerance := getattr(module, _TOLERANCE, 0.0):
+        settings = Settings(settings.backend, tolerance).in_layer(module)
     if not was_eager and (_replaced_sdpa_forward() or stepping_aside.is_due(module, (query, key, value))):
         options |= {"dropout": dropout, "scaling": scaling, "is_causal": is_causal}
         options |= {} if position_bias is None else {"position_bias": position_bias}
@@ -155,7 +158,11 @@ def patch_model(model: nn.Module, settings: Settings) -> str | None:
         vars(model)["_attnproc_switched"] = [Switched(config, private.implementation(config)) for config in configs]
     # `set_attn_implementation` would miss the stacks that hold a copy of the config, as UMT5's encoder does.
     for config, _ in vars(model)["_attnproc_switched"]:
-        private.set_implementation(config, NAMES[settings])
+        private.set_implementation(config, NAMES[Settings(settings.backend)])
+    for module in model.modules():
+        vars(module).pop(_TOLERANCE, None)
+        if settings.tolerance:
+            vars(module)[_TOLERANCE] = settings.tolerance
     return None
 
 
@@ -163,6 +170,7 @@ def unpatch_model(model: nn.Module) -> None:
     """Go back to the implementation that the model had, or to SDPA if it was loaded with ours."""
     for module in model.modules():
         vars(module).pop(_WAS_EAGER, None)
+        vars(module).pop(_TOLERANCE, None)
     held = [Switched(config, "sdpa") for _, _, config in _configs(model)]
     for config, implementation in [*vars(model).pop("_attnproc_switched", []), *held]:
         if private.implementation(config) in NAMES.values():

@@ -12,15 +12,18 @@ class EffAttnProcessor:
     present processor says what the layer computes, so each layer gets the counterpart of the processor that it has.
     """
 
-    def __init__(self, backend: str = "auto") -> None:
-        self.backend = Settings(backend).checked().backend
+    tolerance = 0.0  # Of one that was pickled with none.
+
+    def __init__(self, backend: str = "auto", tolerance: float = 0.0) -> None:
+        self.backend, self.tolerance = Settings(backend, tolerance).checked()
 
     @property
     def settings(self) -> Settings:
-        return Settings(self.backend)
+        return Settings(self.backend, self.tolerance)
 
     def __repr__(self) -> str:
-        return f"EffAttnProcessor(backend={self.backend!r})"
+        tolerance = f", tolerance={self.tolerance}" if self.tolerance else ""
+        return f"EffAttnProcessor(backend={self.backend!r}{tolerance})"
 
     def __call__(self, *args: object, **kwargs: object) -> NoReturn:
         raise TypeError(

@@ -59,14 +59,28 @@ def _attending_methods(stock: type) -> list[str]:
 
 
 def _method(twin: type, stock: type, name: str, settings: Settings) -> Callable[..., Any]:
-    live = _live_copy(stock, name, settings)
+    def on(settings: Settings) -> Callable[..., Any]:
+        live = _live_copy(stock, name, settings)
 
-    def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if stepping_aside.is_due(self, args) or isinstance(copy := live.get(), str):
-            return stepping_aside.run(settings, getattr(super(twin, self), name), *args, **kwargs)
-        return copy(self, *args, **kwargs)
+        def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if stepping_aside.is_due(self, args) or isinstance(copy := live.get(), str):
+                return stepping_aside.run(settings, getattr(super(twin, self), name), *args, **kwargs)
+            return copy(self, *args, **kwargs)
 
-    return passing_for(stock, name, method)
+        return passing_for(stock, name, method)
+
+    if not settings.tolerance:
+        return on(settings)
+    tolerant, exact = on(settings), on(Settings(settings.backend))
+    for each in settings, Settings(settings.backend):
+        _live_copy(stock, name, each).get()  # Now, since the first call may come in the middle of an export.
+
+    def by_mode(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        # A processor is given its layer. One that has weights is a module too, and its own mode says nothing.
+        layers = [x for x in (*args, *kwargs.values(), self) if isinstance(x, torch.nn.Module)]
+        return (tolerant if layers and not layers[0].training else exact)(self, *args, **kwargs)
+
+    return passing_for(stock, name, by_mode)
 
 
 def passing_for(stock: type, name: str, method: Any) -> Callable[..., Any]:

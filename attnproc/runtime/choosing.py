@@ -61,11 +61,15 @@ class Explanation:
     """The backend that a call gets, and why each faster one refused."""
 
     backend: str
-    refusals: dict[str, tuple[str, ...]]
+    refusals: dict[str, tuple[str, ...]]  # Those of "tolerance" say why a call that has one runs exactly.
+    tolerance: str | None = None  # What is done with it, if anything.
 
     def __str__(self) -> str:
-        lines = (f"  not {name}: {reason}" for name, reasons in self.refusals.items() for reason in reasons)
-        return "\n".join([f"backend: {self.backend}", *lines])
+        lines = [f"backend: {self.backend}"]
+        for name, reasons in self.refusals.items():
+            lead = "exact, with no use of the tolerance" if name == "tolerance" else f"  not {name}"
+            lines += [f"{lead}: {reason}" for reason in reasons]
+        return "\n".join([*lines, f"tolerance: {self.tolerance}"] if self.tolerance else lines)
 
 
 class Choice(NamedTuple):

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from attnproc.ops.attention import fastest, probe
 from attnproc.ops.attention.arguments import Call, Options, check_arguments, check_size
+from attnproc.ops.attention.tolerance.choice import within
 from attnproc.runtime import choosing, triton_support
 from attnproc.runtime.choosing import Backend, Choice
 from attnproc_kernels.attention.hopper import tuning as hopper_tuning
@@ -126,12 +127,23 @@ def choose(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Option
     check_size(q, k)
     problem = Problem.of(q, v, mask, options.causal, options.scale, options.training)
     call = Call(problem, q.device, q.shape, v.shape, options.dropout_p > 0, options.mask_grad)
-    name = options.settings.backend
-    if name == "chunked" or not (q.numel() and v.numel()):
+    name, tolerance = options.settings.checked()
+    if not (q.numel() and v.numel()):
+        name = "chunked"
+    choice = _exact(call, name)
+    if tolerance:
+        choice = within(tolerance, call, choice)
+    if name == "fastest" and not choice.explanation.tolerance:
+        return fastest.choose(call, choice)
+    return choice
+
+
+def _exact(call: Call, name: str) -> Choice:
+    """For "fastest", our entrant in the race."""
+    if name == "chunked":
         return choosing.first_able([], call, probe.check)
     if name in ("auto", "fastest"):
-        ours = choosing.first_able(list(BACKENDS.values()), call, probe.check, passed_over)
-        return ours if name == "auto" else fastest.choose(call, ours)
+        return choosing.first_able(list(BACKENDS.values()), call, probe.check, passed_over)
     if name == "torch":
         return fastest.choose(call, None)
     return choosing.insist_on(BACKENDS[name], call, probe.check)

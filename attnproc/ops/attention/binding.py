@@ -80,7 +80,7 @@ def _bind(
         run = getattr(kernels, binder)(*as_read, mask, options.scale)
         if not all(readable):
             run = functools.partial(_run_on_copies, run, readable)
-    elif explanation.refusals and q.device.type not in ("cpu", "meta"):
+    elif "triton" in explanation.refusals and q.device.type not in ("cpu", "meta"):
         _warn_of_chunked_math(explanation, q.device, options.settings)
     choosing.remember(key, choice, run)
     return run

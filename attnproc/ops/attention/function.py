@@ -24,6 +24,7 @@ def attention(
     scale: float | None = None,
     dropout_p: float = 0.0,
     backend: str = "auto",
+    tolerance: float = 0.0,
 ) -> Tensor:
     """softmax(q kᵀ · scale + mask) v, as `scaled_dot_product_attention` defines it, with tokens before heads.
 
@@ -37,11 +38,13 @@ def attention(
         dropout_p: The share of weights to drop.
         backend: "auto"; "fastest", which also tries torch's kernels; or one of "hopper", "mma", "triton", "torch" and
             "chunked", which raises if it cannot serve the call.
+        tolerance: How far each sample and head may be from exact, relative to its norm, as estimated from a sample of
+            the queries. Long calls that need no gradient skip work within it. Below 0.01, every call is exact.
 
     Returns:
         A contiguous [batch, queries, heads, v dim], so that `.flatten(2)` is a view.
     """
-    return attend(q, k, v, Settings(backend), mask, causal, scale, dropout_p)
+    return attend(q, k, v, Settings(backend, tolerance), mask, causal, scale, dropout_p)
 
 
 def attend(
@@ -68,14 +71,16 @@ def _attend_watched(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, seed: Tensor | None, options: Options
 ) -> Tensor:
     causal, scale, dropout_p, settings, training, mask_grad = options
+    backend, tolerance = settings if type(settings.tolerance) is float else settings.checked()
     if is_exporting_to_onnx():
         return transforms.as_sdpa(q, k, v, mask, options)
     if torch_private.may_be_transforming():
         check_arguments(q, k, v, mask, options)  # While the shapes are still the caller's.
-        return transforms.attend(q, k, v, mask, causal, scale, dropout_p, seed, settings.backend)
+        return transforms.attend(q, k, v, mask, causal, scale, dropout_p, seed, backend, tolerance=tolerance)
     if torch.jit.is_tracing():  # It traces again with no gradients, and expects the same graph.
-        training = mask_grad = False
-    return operator.attention(q, k, v, mask, causal, scale, dropout_p, seed, settings.backend, training, mask_grad)[0]
+        settings.checked()
+        training, mask_grad, tolerance = False, False, 0.0
+    return operator.attention(q, k, v, mask, causal, scale, dropout_p, seed, backend, training, mask_grad, tolerance)[0]
 
 
 def explain(
@@ -88,12 +93,15 @@ def explain(
     scale: float | None = None,
     dropout_p: float = 0.0,
     backend: str = "auto",
+    tolerance: float = 0.0,
 ) -> Explanation:
-    """The backend that `attention` gives these arguments, and why each faster one refuses. Print the result.
+    """The backend that `attention` gives these arguments, why each faster one refuses, and what the tolerance does.
 
-    This compiles and checks the kernels, as a first call would.
+    Print the result. This compiles and checks the kernels, as a first call would.
     """
-    return backends.choose(*_normalise(q, k, v, Settings(backend), mask, causal, scale, dropout_p)).explanation
+    return backends.choose(
+        *_normalise(q, k, v, Settings(backend, tolerance), mask, causal, scale, dropout_p)
+    ).explanation
 
 
 def _normalise(

@@ -41,9 +41,10 @@ def attention(
     backend: str,
     training: bool,
     mask_grad: bool,
+    tolerance: float = 0.0,
 ) -> tuple[Tensor, Tensor]:
     """(out, stats). stats is empty unless training."""
-    options = Options(causal, scale, dropout_p, Settings(backend), training, mask_grad)
+    options = Options(causal, scale, dropout_p, Settings(backend, tolerance), training, mask_grad)
     out, stats = binding.forward(q, k, v, mask, seed, options)
     return out, _new_stats(q, 0) if stats is None else stats
 
@@ -104,9 +105,16 @@ def _(d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *rest
 
 
 def _seed_and_options(
-    causal: bool, scale: float, dropout_p: float, seed: Tensor | None, backend: str, training: bool, mask_grad: bool
+    causal: bool,
+    scale: float,
+    dropout_p: float,
+    seed: Tensor | None,
+    backend: str,
+    training: bool,
+    mask_grad: bool,
+    tolerance: float = 0.0,
 ) -> tuple[Tensor | None, Options]:
-    return seed, Options(causal, scale, dropout_p, Settings(backend), training, mask_grad)
+    return seed, Options(causal, scale, dropout_p, Settings(backend, tolerance), training, mask_grad)
 
 
 def gradients(ctx: Any, d_out: Tensor, differentiate: Any = attention_backward) -> tuple[Tensor | None, ...]:
@@ -138,7 +146,7 @@ def _under_autocast(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *rest:
         return attention(*tensors, *rest)
 
 
-attention.register_autograd(lambda ctx, d_out, _: (*gradients(ctx, d_out), *[None] * 7), setup_context=save)
+attention.register_autograd(lambda ctx, d_out, _: (*gradients(ctx, d_out), *[None] * 8), setup_context=save)
 attention_backward.register_autograd(refuse_second_derivative)
 # torch.library.register_autocast fixes the dtype, where SDPA follows the context's.
 _library = torch.library.Library("attnproc", "FRAGMENT")

@@ -27,13 +27,15 @@ def scaled_dot_product_attention(
     enable_gqa: bool = False,
     *,
     backend: str = "auto",
+    tolerance: float = 0.0,
 ) -> Tensor:
-    """`torch.nn.functional.scaled_dot_product_attention`, on [..., heads, tokens, dim]. `backend` is `attention`'s.
+    """`torch.nn.functional.scaled_dot_product_attention`, on [..., heads, tokens, dim].
 
-    In memory the result has its tokens before its heads, so the usual `.transpose(1, 2).flatten(2)` copies nothing.
+    `backend` and `tolerance` are `attention`'s. In memory the result has its tokens before its heads, so the usual
+    `.transpose(1, 2).flatten(2)` copies nothing.
     """
     check_types(query, key, value)
-    settings = Settings(backend)
+    settings = Settings(backend, tolerance)
     if not (modes := waiting_modes()):
         return compute(settings, query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
     arguments = query, key, value, attn_mask, dropout_p, is_causal

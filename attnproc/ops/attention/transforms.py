@@ -25,11 +25,11 @@ def as_sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Optio
     )
 
 
-def attend(*arguments: Any) -> Tensor:
-    """The operator's arguments, without the last two: what needs a gradient is not known at this level."""
+def attend(*arguments: Any, tolerance: float) -> Tensor:
+    """The operator's arguments, up to `backend`: what needs a gradient is not known at this level."""
     if torch_private.may_be_in_func_grad():
         return _Attention.apply(*arguments)[0]
-    return operator.attention(*arguments, False, False)[0]
+    return operator.attention(*arguments, False, False, tolerance)[0]
 
 
 torch_private.leave_to_aot_autograd(attend)
@@ -96,10 +96,10 @@ def _one_by_one(function: Any, count: int, axes: Any, arguments: tuple[Any, ...]
 
 @operator.attention.register_vmap
 def _(info: Any, axes: Any, *arguments: Any) -> tuple[Any, Any]:
-    q, k, v, mask, causal, scale, dropout_p, seed, backend, training, mask_grad = arguments
+    q, k, v, mask, causal, scale, dropout_p, seed, backend, training, mask_grad, *tolerance = arguments
     # A mapped tensor never says that it needs a gradient. These do.
     needed = [torch.is_grad_enabled() and x is not None and x.requires_grad for x in (q, k, v, mask)]
-    rest = causal, scale, dropout_p, seed, backend, training or any(needed), mask_grad or needed[3]
+    rest = causal, scale, dropout_p, seed, backend, training or any(needed), mask_grad or needed[3], *tolerance
     if seed is not None:
         return _one_by_one(operator.attention, info.batch_size, axes, (q, k, v, mask, *rest))
     samples = _Samples(info.batch_size, q, axes[0])

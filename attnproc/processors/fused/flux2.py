@@ -61,7 +61,7 @@ class Flux2ParallelProcessor(Flux2ParallelSelfAttnProcessor):
         attention_mask: Tensor | None = None,
         image_rotary_emb: tuple[Tensor, Tensor] | None = None,
     ) -> Tensor:
-        device, settings = hidden_states.device, self.attnproc_settings
+        device, settings = hidden_states.device, self.attnproc_settings.in_layer(attn)
         if (
             not flux.is_usual(attention_mask, image_rotary_emb)
             or not _is_stock_swiglu(attn.mlp_act_fn)

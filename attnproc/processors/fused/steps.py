@@ -28,7 +28,7 @@ def attend_alone(layer: Layer, tokens: Tensor, rope: Rope | None = None, mask: T
     q, k, v = _project(layer, tokens, "to_qkv", ("to_q", "to_k", "to_v"))
     q = prologue(Stream(q, layer.norms[0], rope), settings=layer.settings)
     k = prologue(Stream(k, layer.norms[1], rope), settings=layer.settings)
-    return attend(q, k, v, layer.settings, mask).flatten(2)
+    return attend(q, k, v, layer.settings.in_layer(layer.attn), mask).flatten(2)
 
 
 def attend_jointly(
@@ -40,7 +40,7 @@ def attend_jointly(
     mask: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
     """Attention over text followed by image, up to the output projections. Both results are contiguous."""
-    settings = layer.settings
+    settings = layer.settings.in_layer(layer.attn)
     image_q_norm, image_k_norm, text_q_norm, text_k_norm = layer.norms
     lengths = [text.shape[1], image.shape[1]]
     image_q, image_k, image_v = _project(layer, image, "to_qkv", ("to_q", "to_k", "to_v"))

@@ -56,7 +56,7 @@ class UNetProcessor(AttnProcessor2_0):
             q.view(batch, queries, heads, width // heads),
             k.view(batch, keys, heads, width // heads),
             v.view(batch, keys, heads, width // heads),
-            self.attnproc_settings,
+            self.attnproc_settings.in_layer(attn),
             None if attention_mask is None else attention_mask[:, None],
         )
         del q, k, v

@@ -60,9 +60,9 @@ def assert_same_as_torch(arguments, backend="auto", **keywords):
 def test_the_arguments_are_torchs_and_then_our_settings():
     parameters = inspect.signature(ours).parameters
     schema = torch.ops.aten.scaled_dot_product_attention.default._schema.arguments
-    assert list(parameters) == [*(argument.name for argument in schema), "backend"]
+    assert list(parameters) == [*(argument.name for argument in schema), "backend", "tolerance"]
     assert all(parameters[a.name].default == a.default_value for a in schema if a.has_default_value())
-    assert parameters["backend"].kind is inspect.Parameter.KEYWORD_ONLY
+    assert parameters["backend"].kind is parameters["tolerance"].kind is inspect.Parameter.KEYWORD_ONLY
 
 
 @pytest.mark.parametrize("name", LEADING)

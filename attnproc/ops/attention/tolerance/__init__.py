@@ -1,0 +1,1 @@
+"""Attention within a tolerance: ‖out - exact‖ ≤ tolerance · ‖exact‖ for each sample and head, as probes tell."""

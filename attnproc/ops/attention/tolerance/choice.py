@@ -1,0 +1,97 @@
+"""Whether a call can gain from its tolerance, and the kernels that it then gets. All others run exactly."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attnproc.ops.attention.arguments import Call
+from attnproc.ops.attention.tolerance import outcomes, probe
+from attnproc.runtime import choosing
+from attnproc.runtime.choosing import Backend, Choice
+from attnproc_kernels.attention.hopper.tuning import prefers_tall_tiles
+from attnproc_kernels.attention.problem import Forward, Problem
+from attnproc_kernels.runtime import cards
+
+# Below it, the rounding of bfloat16 would be a large part of the error.
+LEAST = 0.01
+# Of queries and of keys. With fewer, measuring costs more than it saves.
+TOKENS_TO_SKIP, TOKENS_TO_ROUND = 16384, 2048
+DIMS = (64, 128)
+
+
+def refusals(call: Call, backend: str, tolerance: float) -> Iterator[str]:
+    """`backend` is the one that would serve the call exactly."""
+    problem, queries, keys = call.problem, call.q_shape[1], call.v_shape[1]
+    if tolerance < LEAST:
+        yield f"it is below {LEAST}"
+    if problem.training:
+        yield "the call needs a gradient"
+    if problem.causal or problem.prescaled or problem.mask_by_query or problem.mask_by_head:
+        yield "it needs a positive scale, and no mask but a bool one of shape [batch, 1, 1, keys]"
+    if problem.dim not in DIMS or problem.v_dim != problem.dim:
+        yield f"it needs a head dim of 64 or 128 throughout, not {problem.dim} and {problem.v_dim}"
+    if min(queries, keys) < (fewest := TOKENS_TO_ROUND if backend == "mma" else TOKENS_TO_SKIP):
+        yield f"the call is too short to gain: {queries:,} queries and {keys:,} keys, where {fewest:,} of each pay"
+    elif 16 * keys > 17 * queries:
+        yield "copies of so many keys would take more than four times the memory of q"
+    if backend not in ("hopper", "mma"):
+        yield f'it needs the "hopper" or "mma" kernels, and "{backend}" serves this call'
+    elif cards.architecture(call.device) == 75:
+        yield "on Turing the plan's kernels would have no tensor cores"
+
+
+def _kernels(problem: Problem, device: torch.device, family: str, skips: bool, tall_tiles: bool) -> Any:
+    from attnproc_kernels.attention.tolerance.kernels import TolerantKernels
+    from attnproc_kernels.runtime.launch import Card
+
+    card = Card.of(device)
+    if family == "hopper":
+        from attnproc_kernels.attention.hopper.kernels import HopperRoutes
+
+        return TolerantKernels(problem, card, HopperRoutes(problem, card, tall_tiles), skips)
+    from attnproc_kernels.attention.mma.kernels import MmaRoutes
+
+    return TolerantKernels(problem, card, MmaRoutes(problem, card, skips), skips)
+
+
+@dataclass(frozen=True)
+class _Within:
+    """Tolerant kernels, as `binding` expects any forward pass."""
+
+    kernels: Any
+    problem: Problem
+    tolerance: float
+
+    def bind_forward(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) -> Forward:
+        run = self.kernels.bind(q, k, v, mask, scale, self.tolerance)
+
+        def forward(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> tuple[Tensor, None]:
+            out, plan = run(q, k, v, mask)
+            if listener := outcomes.listener.get():
+                listener(plan.chosen.outcome)
+            return out, None
+
+        return forward
+
+
+def within(tolerance: float, call: Call, exact: Choice) -> Choice:
+    """The choice for a call with a tolerance, given that for the same call with none."""
+    family = exact.explanation.backend
+    skips = min(call.q_shape[1], call.v_shape[1]) >= TOKENS_TO_SKIP
+    tall_tiles = family == "hopper" and prefers_tall_tiles(call.q_shape, call.problem.mask_dtype is not None)
+    backend = Backend[Call](
+        "tolerance",
+        lambda call: refusals(call, family, tolerance),
+        _kernels,
+        lambda call: (call.problem, call.device, family, skips, tall_tiles),
+    )
+    found, kernels = choosing.first_able([backend], call, probe.check)
+    if kernels is None:
+        refused = exact.explanation.refusals | found.refusals
+        return exact._replace(explanation=replace(exact.explanation, refusals=refused))
+    ways = ["skips tiles"] * skips + ["rounds q and k to 8 bits"] * kernels.rounds
+    summary = f"{tolerance:g}, and so it {' and '.join(ways)} in each head that allows it"
+    return Choice(replace(exact.explanation, tolerance=summary), _Within(kernels, call.problem, tolerance))

@@ -1,0 +1,222 @@
+"""Attention within a tolerance, in plain PyTorch: the specification of the kernels. It is slower than exact attention.
+
+For each head:
+
+    1. Order the queries, and the keys, so that a tile holds like tokens.
+    2. Make one key and value of each group of keys, to stand in for it.
+    3. Give each pair of tiles a level, by what its stand-ins could miss.
+    4. On a sample of queries, measure the error of every cut through those levels, and that of 8-bit q and k.
+    5. Take the loosest cut that is within the tolerance. Tiles beyond it are replaced by their stand-ins.
+
+`Rules` gives the reason for each number. Rounding tips some of these choices, so the kernels' plan is as good as this
+one, but not the same. Given their plan, `Head.follow` is what they compute.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from attnproc.ops.attention.tolerance.ordering import Side, order, sample
+from attnproc_kernels.attention.tolerance.routes import EXACT, LISTED, ROUNDED
+from attnproc_kernels.attention.tolerance.rules import Rules
+
+
+class Choice(NamedTuple):
+    route: int
+    cut: int
+    kept: float  # the share of the tiles
+    error: float  # as the probes measured it
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    scale: float,
+    tolerance: float,
+    skips: bool = True,
+    rounds: bool = False,
+    rules: Rules | None = None,
+) -> tuple[Tensor, list[Choice]]:
+    """(out, each sample's and head's choice). `skips` and `rounds` say which ways to gain the card has."""
+    outputs, choices = [], []
+    for head in heads(q, k, v, mask, scale, rules):
+        if skips:
+            head.sort()
+        levels = head.levels() if skips else None
+        choices.append(head.choose(levels, tolerance, rounds))
+        outputs.append(head.follow(levels, choices[-1].route, choices[-1].cut))
+    return torch.stack(outputs).unflatten(0, (len(q), -1)).transpose(1, 2).to(q.dtype).contiguous(), choices
+
+
+def heads(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, rules: Rules | None) -> list["Head"]:
+    (batch, _, count, dim), keys = q.shape, k.shape[1]
+    kept = q.new_ones(batch, keys, dtype=torch.bool) if mask is None else mask[:, 0, 0].expand(batch, keys)
+    group, dtype = count // k.shape[2], torch.promote_types(q.dtype, torch.float32)
+    q, k, v = q.to(dtype) * scale, k.to(dtype), v.to(dtype)
+    return [
+        Head(q[b, :, h], k[b, :, h // group], v[b, :, h // group], kept[b], rules or Rules(dim))
+        for b in range(batch)
+        for h in range(count)
+    ]
+
+
+class StandIns(NamedTuple):
+    """One of each for a group of keys."""
+
+    keys: Tensor
+    values: Tensor
+    bias: Tensor  # added to its score
+    spread: Tensor  # of its keys' scores about its own, over all queries
+    size: Tensor  # of its values
+
+
+class Head:
+    """One head, with q scaled. Keys are padded to whole tiles with masked ones."""
+
+    def __init__(self, q: Tensor, k: Tensor, v: Tensor, kept: Tensor, rules: Rules) -> None:
+        self.rules, self.span_bits, self.padding = rules, rules.span_bits(len(k)), -len(k) % rules.tile
+        self.q_side, self.k_side = Side.of(q, q.new_ones(len(q), dtype=torch.bool), rules), Side.of(k, kept, rules)
+        self.given = q, k.where(kept[:, None], 0), v, kept
+        self.put_in_order(*(torch.arange(len(x), device=x.device) for x in (q, k)))
+
+    def put_in_order(self, query_order: Tensor, key_order: Tensor) -> None:
+        q, k, v, kept = self.given
+        self.query_order, self.key_order, self.q = query_order, key_order, q[query_order]
+        self.k, self.v = (F.pad(x[key_order], (0, 0, 0, self.padding)) for x in (k, v))
+        self.kept = F.pad(kept[key_order], (0, self.padding))
+        self.stand_ins = self._stand_ins()
+
+    def sort(self) -> None:
+        query_order, self.stray_queries = order(self.q_side, self.k_side, self.rules, strays_first=True)
+        key_order, self.stray_keys = order(self.k_side, self.q_side, self.rules, strays_first=False)
+        self.put_in_order(query_order, key_order)
+
+    def _stand_ins(self) -> StandIns:
+        """Means under the mean query's weights. With the bias they are exact for that query."""
+        keys, values, kept = (x.unflatten(0, (-1, self.rules.group)) for x in (self.k, self.v, self.kept))
+        scores = (keys @ self.q_side.mean).masked_fill(~kept, -math.inf)
+        weights = scores.softmax(1).where(kept, 0)[..., None]
+        key, value = (weights * keys).sum(1), (weights * values).sum(1)
+        apart = (keys - key[:, None]) * self.q_side.deviation
+        squares = (apart @ self.q_side.covariance * apart).sum(2), values.square().sum(2)
+        spread, size = ((x.where(kept, 0).sum(1) / kept.sum(1).clamp_min(1)).clamp_min(0).sqrt() for x in squares)
+        return StandIns(key, value, scores.logsumexp(1) - key @ self.q_side.mean, spread, size)
+
+    def levels(self) -> Tensor:
+        """[query tiles, spans]. Level 0 is always kept, and a masked span lies beyond every cut."""
+        rules, means, span = self.rules, self.stand_ins, self.rules.tile << self.span_bits
+        groups = self.kept[:: rules.group].sum()
+        # A group is risky if its best key could matter to any of the tile's queries, and its mean stands badly for it.
+        weights = torch.stack(
+            [(q @ means.keys.T + means.bias).log_softmax(1).amax(0) for q in self.q.split(rules.tile)]
+        )
+        risks = (weights + means.spread + (means.spread * means.size / (means.size.sum() / groups)).log()) / math.log(2)
+        risks = _by_run(risks.nan_to_num(math.inf, math.inf, -math.inf), span // rules.group, -math.inf).amax(2)
+        halving = (rules.halving_a_spread * means.spread.sum() / groups).clamp_min(rules.least_halving)
+        levels = ((1 - risks / halving) * rules.levels_a_halving).nan_to_num(0).clamp(0, rules.levels - 1).long()
+
+        has_keys = self.kept[::span]
+        levels[_by_run(self.stray_queries, rules.tile, False).any(1)] = 0
+        levels[:, _by_run(self.stray_keys, span, False).any(1)] = 0
+        levels[:, has_keys.sum() - 1] = 0
+        return levels.masked_fill(~has_keys, rules.levels)
+
+    def choose(self, levels: Tensor | None, tolerance: float, rounds: bool) -> Choice:
+        """Every comparison fails on NaN, which leaves the head exact."""
+        rules, exact = self.rules, Choice(EXACT, self.rules.levels - 1, 1.0, 0.0)
+        choice, budget = exact, (rules.margin * tolerance) ** 2
+        if rounds and self.kept.any():
+            q = self.given[0][sample(rules.rounding_probes, len(self.q), 0, self.q.device)]
+            out = self._attend(q, rounded=False)
+            errors = (self._attend(q, rounded=True) - out).square().sum(1) / self._usual_norm(out) / len(q)
+            allowed = float(errors.sum() + rules.unseen * errors.max())
+            # How far rounding moves the score of a key that lies at the end of every channel's range.
+            blur = (q * self._grid()[1]).abs().max() * (rules.dim / 12) ** 0.5
+            if allowed <= (rules.rounding_share * tolerance) ** 2 and blur <= rules.most_blur * tolerance:
+                choice, budget = exact._replace(route=ROUNDED, error=float(errors.sum().sqrt())), budget - allowed
+        if levels is None:
+            return choice
+
+        errors = self.errors(levels)
+        measured, worst = errors.mean(0), errors.amax(0).clamp_max(rules.wholly_wrong) / len(errors)
+        # A few queries that are wholly wrong escape the probes. At a looser cut there are more, and they do not.
+        unseen, cut = 0.0, 0
+        for level in range(rules.levels - 1):
+            unseen = max(rules.unseen * float(worst[level]), unseen / 4 ** (1 / rules.levels_a_halving))
+            cut = cut if measured[level] + unseen <= budget else level + 1
+        kept = float((levels <= cut).double().mean())
+        if not measured[cut] < math.inf or (choice.route == EXACT and kept > rules.most_kept):
+            return exact
+        return Choice(choice.route or LISTED, cut, kept, math.sqrt(choice.error**2 + measured[cut]))
+
+    def errors(self, levels: Tensor) -> Tensor:
+        """[probes, cuts]: squared, in units of the usual output's."""
+        rules = self.rules
+        places = sample(rules.probes, len(self.q), 0, self.q.device)
+        cuts = torch.arange(rules.levels, device=self.q.device)[:, None]
+        kept = self._by_tile(levels)[places // rules.tile, None] <= cuts
+        outputs, log_totals = self._attend_to_some(self.q[places], kept, rounded=False)
+        exact, left = outputs[:, -1:], (log_totals - log_totals[:, -1:]).exp()  # The last cut skips nothing.
+        errors = (outputs - exact).square().sum(2).where(~(left < rules.least_weight_left), 2 * exact.square().sum(2))
+        return errors / self._usual_norm(exact[:, 0])
+
+    def follow(self, levels: Tensor | None, route: int, cut: int) -> Tensor:
+        """The output, in the queries' own order."""
+        parts = []
+        for tile, q in enumerate(self.q.split(self.rules.tile)):
+            kept = None if levels is None or route == EXACT else self._by_tile(levels[tile]) <= cut
+            parts.append(self._attend(q, route == ROUNDED, kept))
+        return torch.cat(parts)[self.query_order.argsort()]
+
+    def _by_tile(self, levels: Tensor) -> Tensor:
+        return levels.repeat_interleave(1 << self.span_bits, -1)[..., : len(self.k) // self.rules.tile]
+
+    def _usual_norm(self, outputs: Tensor) -> Tensor:
+        """Squared, with the largest few clipped: one large output would excuse every other's error."""
+        norms = outputs.square().sum(1)
+        usual = norms.clamp_max(norms.topk(self.rules.unseen + 1).values[-1]).mean()
+        return usual.where((usual > 1e-30) & norms.isfinite().all(), math.nan)
+
+    def _attend(self, q: Tensor, rounded: bool, kept: Tensor | None = None) -> Tensor:
+        if kept is None:
+            return self._scores(q, rounded).softmax(1).where(self.kept.any(), 0) @ self.v
+        return self._attend_to_some(q, kept.expand(len(q), 1, -1), rounded)[0][:, 0]
+
+    def _attend_to_some(self, q: Tensor, kept: Tensor, rounded: bool) -> tuple[Tensor, Tensor]:
+        """(outputs, logarithms of the totals), for each choice in `kept`, which is [queries, choices, key tiles]."""
+        means = self.stand_ins
+        exact, exact_weights = _attend_by_tile(self._scores(q, rounded), self.v, kept.shape[2])
+        rough, rough_weights = _attend_by_tile(q @ means.keys.T + means.bias, means.values, kept.shape[2])
+        log_weights = exact_weights[:, None].where(kept, rough_weights[:, None])
+        shares = log_weights.softmax(2)
+        return (shares * kept) @ exact + (shares * ~kept) @ rough, log_weights.logsumexp(2)
+
+    def _grid(self) -> tuple[Tensor, Tensor]:
+        """(middle, unit) of each channel, where a key is middle + unit * an integer from -127 to 127."""
+        least, greatest = self.k[self.kept].aminmax(dim=0)
+        return (least + greatest) / 2, ((greatest - least) / 254).clamp_min(1e-30)
+
+    def _scores(self, q: Tensor, rounded: bool) -> Tensor:
+        if rounded:
+            middle, unit = self._grid()
+            step = (q * unit).abs().amax(1, keepdim=True).clamp_min(1e-30) / 127
+            scores = (q * unit / step).round() @ ((self.k - middle) / unit).round().T * step + q @ middle[:, None]
+        else:
+            scores = q @ self.k.T
+        return scores.masked_fill(~self.kept, -math.inf)
+
+
+def _attend_by_tile(scores: Tensor, values: Tensor, tiles: int) -> tuple[Tensor, Tensor]:
+    """Each tile's (output, logarithm of the total), as if it were the only one."""
+    scores = scores.unflatten(1, (tiles, -1))
+    weights = scores.softmax(2).where(scores != -math.inf, 0)
+    return torch.einsum("qtk,tkd->qtd", weights, values.unflatten(0, (tiles, -1))), scores.logsumexp(2)
+
+
+def _by_run(x: Tensor, length: int, padding: float) -> Tensor:
+    return F.pad(x, (0, -x.shape[-1] % length), value=padding).unflatten(-1, (-1, length))

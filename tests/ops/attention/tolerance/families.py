@@ -1,0 +1,62 @@
+"""The plan's kernels on this device's family. Gluon has no interpreter, so on a CPU PyTorch stands in for one."""
+
+import torch
+
+from attnproc_kernels.attention import walk
+from attnproc_kernels.attention.problem import LOG2_E
+from attnproc_kernels.attention.tolerance.kernels import TolerantKernels
+from attnproc_kernels.attention.tolerance.routes import EXACT, LISTED, ROUNDED
+from attnproc_kernels.runtime.launch import Card
+
+
+def kernels(problem, device, skips, rounds, rules):
+    if device.type == "cpu":
+        card, routes = Card.of(device), StandInRoutes([EXACT, *[LISTED] * skips, *[ROUNDED] * rounds])
+    else:
+        from attnproc_kernels.attention.hopper.kernels import HopperRoutes
+        from attnproc_kernels.attention.mma.kernels import MmaRoutes
+
+        card = Card.of(torch.device("cuda", 0))
+        routes = MmaRoutes(problem, card, skips) if rounds else HopperRoutes(problem, card, False)
+    return TolerantKernels(problem, card, routes, skips, rules)
+
+
+class StandInRoutes:
+    def __init__(self, routes):
+        self.variants = dict.fromkeys(routes)
+
+    def bind(self, route, q, k, v, mask, scale):
+        def launch(x):
+            for index in (x.routes == route).nonzero()[:, 0].tolist():
+                _attend(x, index, route == ROUNDED, mask, scale)
+
+        return launch
+
+
+def _attend(x, index, rounded, mask, scale):
+    batch, head = divmod(index, x.q.shape[2])
+    k, v = (y[batch, :, head // (x.q.shape[2] // y.shape[2])].float() for y in (x.k, x.v))
+    for tile, q in enumerate(x.q[batch, :, head].float().split(128)):
+        if rounded:
+            q = q * x.grid[index, 1]
+            step = q.abs().amax(1, keepdim=True) / 127
+            q = (q / step).round() * step
+        keys, rows = torch.arange(len(k)), slice(128 * tile, 128 * tile + len(q))
+        if x.lists is not None:
+            keys = _listed_keys(x.lists[index, tile])
+        scores = q @ k[keys].T
+        if mask is not None:
+            scores = scores.masked_fill(~mask.expand(len(x.q), 1, 1, -1)[batch, 0], -torch.inf)
+        x.out[batch, rows, head] = (scores * scale).softmax(1).where(scores != -torch.inf, 0) @ v[keys]
+        if x.stats is not None:
+            top = x.stats[0, batch, head, rows] = scores.amax(1)
+            x.stats[1, batch, head, rows] = ((scores - top[:, None]) * scale).logsumexp(1) * LOG2_E
+
+
+def _listed_keys(row):
+    assert len(row) == walk.LIST_LENGTH.value
+    count, end, span = row[:3].tolist()
+    spans = row[3 : 3 + count].long()
+    assert spans[0] == (end - 1) // span and (spans.diff() < 0).all()
+    keys = (spans[:, None] * span + torch.arange(span)).flatten()
+    return keys[keys < end]

@@ -1,0 +1,123 @@
+"""The plan's kernels beside the reference, at sizes that Triton's interpreter can bear."""
+
+import pytest
+import torch
+
+from attnproc.ops.attention.arguments import Call
+from attnproc.ops.attention.tolerance import probe, reference
+from attnproc.runtime.selfcheck import Disagreement, compare
+from attnproc_kernels.attention.problem import Problem
+from attnproc_kernels.attention.tolerance import probes, variants
+from attnproc_kernels.attention.tolerance.routes import EXACT, ROUNDED
+from attnproc_kernels.attention.tolerance.rules import Rules
+from tests.conftest import ARCHITECTURE
+from tests.ops.attention.tolerance import families, scenes
+
+pytestmark = [pytest.mark.filterwarnings("ignore:All-NaN"), *[pytest.mark.tolerant] * torch.cuda.is_available()]
+WAYS = {"skipping": (True, False), "both": (True, True), "rounding": (False, True)}
+if ARCHITECTURE:  # A card has only some of them.
+    WAYS = {name: way for name, way in WAYS.items() if way[1] == (ARCHITECTURE != 90)}
+every_way = pytest.mark.parametrize("way", WAYS)
+QUICK = {"probes": 64, "rounding_probes": 32, "surveyed": 256, "tallied": 1024}
+
+
+@pytest.fixture(autouse=True)
+def fewer_probes(monkeypatch):
+    for table in variants._SKIPPING, variants._ON_MMA:
+        monkeypatch.setitem(table, probes.probe_tiles, [variants.Tiles(64, 8, 4, 1)] * 2)
+
+
+def planned(inputs, mask, device, way, **rules):
+    """(the inputs as float16 holds them, out, the plan, the rules)"""
+    dim = inputs[0].shape[3]
+    problem = Problem(torch.float16, dim, dim, None if mask is None else torch.bool)
+    kernels = families.kernels(problem, device, *WAYS[way], Rules(dim, **QUICK | rules))
+    there = (*(x.to(device, torch.float16) for x in inputs), None if mask is None else mask.to(device))
+    out, plan = kernels.bind(*there, dim**-0.5, 0.05)(*there)
+    return [x.half().float() for x in inputs], out.cpu(), plan, kernels.rules
+
+
+def assert_follows(inputs, mask, out, plan, rules):
+    followed, exact = probe.follow(plan, *inputs, mask, rules.dim**-0.5, rules)
+    compare("output", out, followed, torch.float16)
+    assert (scenes.errors(out, exact) <= 0.05).all()
+
+
+@every_way
+@pytest.mark.parametrize(("dim", "trap"), [(64, scenes.nothing), (128, scenes.padded_prompt)])
+def test_the_kernels_plan_as_the_reference_does(dim, trap, way, device):
+    inputs = scenes.scene(1900, dim=dim)
+    mask = trap(*inputs)
+    inputs, out, plan, rules = planned(inputs, mask, device, way)
+    assert_follows(inputs, mask, out, plan, rules)
+
+    (head,), (skips, rounds), levels = reference.heads(*inputs, mask, dim**-0.5, rules), WAYS[way], None
+    if skips:
+        head.sort()
+        own = head.choose(head.levels(), 0.05, rounds)
+        orders = probe.orders(plan, 0, *inputs[:2])
+        for found, expected, strays in zip(
+            orders, (head.query_order, head.key_order), (head.stray_queries, head.stray_keys), strict=True
+        ):
+            assert len(set(found[strays].tolist()) ^ set(expected[strays].tolist())) <= 4
+        assert plan.chosen.outcome[0, 0, 0].item() == pytest.approx(own.kept, abs=0.1)
+        # From here on each step is given the kernels' own result of the step before.
+        head.put_in_order(*orders)
+        levels = plan.ranking.levels[0].cpu().long()
+        assert ((head.levels() - levels).abs() <= 1).all()
+    expected = head.choose(levels, 0.05, rounds)
+    assert plan.chosen.routes.tolist() == [expected.route] != [EXACT]
+    assert plan.chosen.outcome.flatten().tolist() == pytest.approx([expected.kept, expected.error], rel=0.05, abs=5e-4)
+
+
+@pytest.mark.parametrize("way", [*WAYS][:1])
+def test_odd_tokens_are_strays(way, device):
+    inputs = scenes.scene(1500)
+    for x in inputs[:2]:
+        x *= torch.logspace(0, -2, 64)  # The last channels hardly vary.
+        x[0, [77, 1234], 0, -1] = 1  # Far less than the distance to a centre.
+    query_order, key_order = probe.orders(planned(inputs, None, device, way)[2], 0, *inputs[:2])
+    assert {77, 1234} <= set(query_order[:32].tolist()) & set(key_order[-32:].tolist())
+
+
+@pytest.mark.parametrize("way", [*WAYS][:1])
+def test_many_keys_are_kept_or_skipped_in_spans(way, device):
+    q, k, v = scenes.scene(4200)
+    inputs, out, plan, rules = planned([q[:, :300], k, v], None, device, way, most_spans=32)
+    assert plan.ranking.levels.shape == (1, 3, 17) and plan.chosen.outcome[0, 0, 0] < 0.85
+    assert_follows(inputs, None, out, plan, rules)
+
+
+@pytest.mark.parametrize("way", [*WAYS][-2:])
+def test_samples_masks_strides_and_grouped_heads(way, device):
+    q, k, v = scenes.scene(900, batch=2)
+    q = torch.cat([q, 0.7 * q], 2)[:, :260].transpose(1, 2).contiguous().transpose(1, 2)
+    mask = scenes.padded_prompt(q, k, v)
+    inputs, out, plan, rules = planned([q, k, v], mask, device, way)
+    assert (plan.chosen.routes != EXACT).all()
+    assert_follows(inputs, mask, out, plan, rules)
+
+
+@pytest.mark.parametrize("way", [*WAYS][-2:])
+@pytest.mark.parametrize("which", range(3), ids=list("qkv"))
+def test_a_nan_reaches_the_output_as_in_exact_attention(which, way, device):
+    inputs = scenes.scene(700)
+    inputs[which][0, 301, 0, 7] = torch.nan
+    inputs, out, _, _ = planned(inputs, None, device, way)
+    assert out.isnan().equal(scenes.exact(*inputs).isnan())
+
+
+@pytest.mark.parametrize("way", [*WAYS][-2:])
+def test_the_self_check_passes_and_can_fail(way, device):
+    problem = Problem(torch.float16, 64, 64, torch.bool)
+    kernels = families.kernels(problem, device, *WAYS[way], Rules(64, **QUICK))
+    call, bind, results = Call(problem, torch.empty(0, device=device).device, None, None), kernels.bind, []
+    kernels.bind = lambda *binding: lambda *inputs: results.append(bind(*binding)(*inputs)) or results[0]
+    probe.check(kernels, call)
+
+    kernels.bind = lambda *_: lambda *_: results[0]  # As recycled memory would.
+    with pytest.raises(Disagreement, match="output"):
+        probe.check(kernels, call)
+    results[0][1].chosen.routes.fill_(ROUNDED)
+    with pytest.raises(Disagreement, match="plan differs"):
+        probe.check(kernels, call)
