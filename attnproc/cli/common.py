@@ -11,6 +11,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from attnproc.ops.attention.torch_kernels import stock_kernels
+from attnproc.settings import Settings
 from attnproc_kernels.runtime import cards
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -34,6 +35,15 @@ def positive(kind: type[int] | type[float]) -> Callable[[str], float]:
         return kind(text)
 
     return number
+
+
+def tolerance(text: str) -> float:
+    """An argparse type. It takes 5% as well as 0.05."""
+    try:
+        number = float(text.strip()[:-1]) / 100 if text.strip().endswith("%") else float(text)
+        return Settings(tolerance=number).checked().tolerance
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"must be at least 0 and below 1, such as 0.05 or 5%, not {text}") from None
 
 
 def one_line(error: BaseException) -> str:

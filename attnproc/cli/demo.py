@@ -13,7 +13,8 @@ import torch
 from PIL import Image, ImageDraw
 
 from attnproc import dispatch
-from attnproc.cli.common import DTYPES, UsageError, half_dtype, hardware, one_line, positive
+from attnproc.cli.common import DTYPES, UsageError, half_dtype, hardware, one_line, positive, tolerance
+from attnproc.measuring import measure
 from attnproc.ops.attention.serving import best_device
 from attnproc.patching import patch
 
@@ -34,6 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--steps", type=positive(int), help="denoising steps (default: the pipeline's own)")
     add("--seed", type=int, default=0)
     add("--dtype", choices=DTYPES, help="default: on a GPU, fp16 for a UNet and bf16 for a transformer; otherwise fp32")
+    add("--tolerance", type=tolerance, default=0.0, help="patch with it, and show what it did (default: 0, exact)")
     add("--offload", action="store_true", help="keep only the component at work on the GPU")
     add("--output", type=Path, default=Path("attnproc-demo.png"), help="default: attnproc-demo.png")
 
@@ -56,8 +58,11 @@ def run(args: argparse.Namespace) -> int:
         stock, stock_seconds = _generate(pipe, options, args.seed, "stock")
     except Exception as error:
         raise UsageError(f"the stock pipeline fails, before any patching ({one_line(error)})") from error
-    print(patch(pipe))
-    patched, patched_seconds = _generate(pipe, options, args.seed, "attnproc")
+    print(patch(pipe, tolerance=args.tolerance))
+    with measure(pipe if args.tolerance else None) as measured:
+        patched, patched_seconds = _generate(pipe, options, args.seed, "attnproc")
+    if args.tolerance:
+        print(f"\n{measured}")
 
     difference = np.abs(stock - patched).max()
     print(f"\ndevice              {hardware(device)}, {str(pipe.dtype).removeprefix('torch.')}")

@@ -307,3 +307,33 @@ def test_garbage_freed_during_a_call_does_not_lower_its_peak(monkeypatch):
     monkeypatch.setattr(torch.cuda, "memory_stats", memory_stats)
     del cycle
     assert Stopwatch(torch.device("cuda"), 1).peak_memory(gc.collect) == 64
+
+
+@pytest.mark.parametrize(("section", "name", "against"), [("forward", "sdxl-cross", "sdpa"), ("step", "wan", "stock")])
+def test_a_tolerance_reaches_the_calls(section, name, against, tiny, device, tolerances):
+    record = bench.measure(Case(section, name, DTYPE, against), Stopwatch(device, 0.001), 0.05)
+    assert record["speedup"] > 0 and set(tolerances) == {0.05}
+
+
+def test_a_tolerance_chooses_the_sections_that_have_one(capsys):
+    assert main(["bench", "--list", "--tolerance", "0.05"]) == 0
+    assert {line.split()[0] for line in capsys.readouterr().out.splitlines()} == {"forward", "step"}
+    with pytest.raises(SystemExit):
+        main(["bench", "lora", "--tolerance", "0.05"])
+    assert "not for lora" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("typed", ["5", "-0.1", "nan", "0,05", "100%"])
+def test_a_tolerance_that_makes_no_sense_is_named(typed, capsys):
+    with pytest.raises(SystemExit):
+        main(["bench", f"--tolerance={typed}"])
+    assert f"such as 0.05 or 5%, not {typed}" in capsys.readouterr().err
+
+
+@pytest.mark.gpu
+def test_no_file_mixes_tolerances(tiny, tmp_path, capsys):
+    command = ["bench", "forward", "--only", "sdxl-cross", "--json", str(tmp_path / "results.json"), *QUICK]
+    assert main(command) == 0
+    with pytest.raises(SystemExit):
+        main([*command, "--tolerance", "0.05"])
+    assert "tolerance None, now 0.05" in capsys.readouterr().err

@@ -73,7 +73,7 @@ def test_pictures_and_clips_from_a_prompt(name, capsys):
 
 
 def test_the_right_half_is_the_patched_pipelines(unconditional, monkeypatch, capsys):
-    monkeypatch.setattr(demo, "patch", lambda pipe: pipe.unet.conv_out.bias.data.add_(0.5))
+    monkeypatch.setattr(demo, "patch", lambda pipe, **_: pipe.unet.conv_out.bias.data.add_(0.5))
     main(["demo", "--model", unconditional, "--steps", "2"])
     stock, patched = halves("attnproc-demo.png")
     printed = float(re.search(r"largest difference +(\S+),", capsys.readouterr().out)[1])
@@ -96,3 +96,9 @@ def test_bad_arguments_are_named(unconditional, capsys, tmp_path, arguments, cau
     with pytest.raises(SystemExit, match="2"):
         main(["demo", "--model", unconditional, *arguments])
     assert cause in capsys.readouterr().err and not list(tmp_path.iterdir())
+
+
+def test_a_tolerance_is_reported(unconditional, capsys, tolerances):
+    assert main(["demo", "--model", unconditional, "--steps", "2", "--tolerance", "5%"]) == 0
+    assert set(tolerances) == {0.05}
+    assert "Every call ran exactly" in capsys.readouterr().out

@@ -12,10 +12,20 @@ from tqdm import tqdm
 
 from attnproc import dispatch
 from attnproc.cli.bench import kernels, steps
-from attnproc.cli.bench.plan import ON_ANY_DEVICE, SECTIONS, Case, select
+from attnproc.cli.bench.plan import ON_ANY_DEVICE, SECTIONS, WITH_TOLERANCE, Case, select
 from attnproc.cli.bench.results import HEADER, Record, Results, row
 from attnproc.cli.bench.timing import Stopwatch
-from attnproc.cli.common import DTYPES, UsageError, as_stock_would, hardware, one_line, positive, synchronize, versions
+from attnproc.cli.common import (
+    DTYPES,
+    UsageError,
+    as_stock_would,
+    hardware,
+    one_line,
+    positive,
+    synchronize,
+    tolerance,
+    versions,
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,6 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--only", nargs="+", default=[], metavar="NAME", help="the shapes and models to measure; --list shows them")
     add("--dtype", nargs="+", default=[], choices=DTYPES, help="default: bf16; fp16 before Ampere; fp32 on a CPU")
     add("--against", nargs="+", default=[], choices=kernels.RIVALS, help="for forward and backward (default: sdpa)")
+    add("--tolerance", type=tolerance, default=0.0, help=f"for {', '.join(WITH_TOLERANCE)} (default: 0, exact)")
     add("--full", action="store_true", help="all that the published tables hold; SECTION and --only narrow it")
     add(
         "--seconds",
@@ -44,6 +55,10 @@ def run(args: argparse.Namespace) -> int:
         raise UsageError("--resume needs the --json file of the run to resume")
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     usual = [*SECTIONS] if args.full else ["forward", "backward", "step"] if device.type == "cuda" else ["cpu"]
+    if args.tolerance:
+        usual = [*WITH_TOLERANCE] if args.full else ["forward", "step"]
+        if exact := [name for name in args.sections if name in SECTIONS and name not in WITH_TOLERANCE]:
+            raise UsageError(f"--tolerance is for {', '.join(WITH_TOLERANCE)}, and not for {', '.join(exact)}")
     cases = select(args.sections or usual, args.only, args.dtype, args.against, args.full)
     if args.list:
         for case in cases:
@@ -52,24 +67,27 @@ def run(args: argparse.Namespace) -> int:
     if device.type != "cuda" and any(case.section not in ON_ANY_DEVICE for case in cases):
         raise UsageError("torch sees no CUDA or ROCm GPU, and only the cpu and fastest sections run without one")
 
-    results = Results(hardware(device), versions())
+    # Beside the versions, so that no file mixes tolerances.
+    results = Results(hardware(device), versions() | ({"tolerance": str(args.tolerance)} if args.tolerance else {}))
     if args.json:
         if args.json.exists():
             results.continue_from(args.json)
         results.write(args.json)  # a path that cannot be written should fail now, not after the first measurement
     if args.resume:
         cases = [case for case in cases if case not in results.records or "failed" in results.records[case]]
-    return measure_all(cases, Stopwatch(device, args.seconds), results, args.json)
+    return measure_all(cases, Stopwatch(device, args.seconds), results, args.json, args.tolerance)
 
 
-def measure_all(cases: Sequence[Case], watch: Stopwatch, results: Results, path: Path | None) -> int:
+def measure_all(
+    cases: Sequence[Case], watch: Stopwatch, results: Results, path: Path | None, tolerance: float = 0.0
+) -> int:
     print(results.hardware, *(f"{name} {version}" for name, version in results.versions.items()), sep=", ")
     print(HEADER, flush=True)
     failures = 0
     with tqdm(cases, unit="case", leave=False, disable=None) as progress:
         for case in progress:
             progress.set_description(f"{case.section} {case.name}")
-            record = results.records[case] = measure(case, watch)
+            record = results.records[case] = measure(case, watch, tolerance)
             if path:
                 results.write(path)
             with progress.external_write_mode():
@@ -85,14 +103,15 @@ def measure_all(cases: Sequence[Case], watch: Stopwatch, results: Results, path:
     return int(failures > 0)
 
 
-def measure(case: Case, watch: Stopwatch) -> Record:
+def measure(case: Case, watch: Stopwatch, tolerance: float = 0.0) -> Record:
     section = SECTIONS[case.section]
     workload = section.workloads[case.name]
     dispatch.forget()  # so that backends_used() speaks of this case alone
     start = time.perf_counter()
     try:
         with as_stock_would(watch.device):
-            figures = section.measure(workload, DTYPES[case.dtype], case.against, watch)
+            options = {"tolerance": tolerance} if tolerance else {}
+            figures = section.measure(workload, DTYPES[case.dtype], case.against, watch, **options)
     except Exception as error:
         traceback.print_exc()
         figures = {"failed": one_line(error)}

@@ -23,11 +23,17 @@ RIVALS = ("sdpa", *SDPA_BACKENDS, "flex")
 
 
 def measure_passes(
-    shape: Shape, dtype: torch.dtype, against: str, watch: Stopwatch, backward: bool, backend: str = "auto"
+    shape: Shape,
+    dtype: torch.dtype,
+    against: str,
+    watch: Stopwatch,
+    backward: bool,
+    backend: str = "auto",
+    tolerance: float = 0.0,
 ) -> dict[str, Any]:
     """The forward pass, or both passes, beside one of torch's kernels."""
     inputs = shape.draw(watch.device, dtype)
-    ours = _passes(partial(attention, mask=inputs.mask, backend=backend), inputs, backward)
+    ours = _passes(partial(attention, mask=inputs.mask, backend=backend, tolerance=tolerance), inputs, backward)
     theirs = _passes(_heads_last(_rival(against, inputs)), inputs, backward)
     exact = exact_head(inputs, backward)
     try:

@@ -55,6 +55,7 @@ SECTIONS = {
     "cold": Section("a first step, with an empty Triton cache", steps.measure_cold, MODELS, ["sd15", "flux"], ["warm"]),
 }
 
+WITH_TOLERANCE = ("forward", "step", "compiled")
 ON_ANY_DEVICE = ("cpu", "fastest", "fastest-both")
 LONG_SHAPES = ("sd3-joint", "flux-joint", "cogvideox-5b", "wan-1.3b")
 MAIN_MODELS = ("sd15", "sdxl", "sd35", "flux", "cogvideox")

@@ -29,14 +29,18 @@ LORA_TARGETS = ["to_q", "to_k", "to_v", "to_out.0"]
 _built: dict[str, Any] = {}
 
 
-def measure_eager(denoiser: Denoiser, dtype: torch.dtype, against: str, watch: Stopwatch) -> dict[str, Any]:
+def measure_eager(
+    denoiser: Denoiser, dtype: torch.dtype, against: str, watch: Stopwatch, tolerance: float = 0.0
+) -> dict[str, Any]:
     stock, inputs = _load(denoiser, dtype, watch.device)
-    return _compare(partial(_denoise, inputs=inputs), stock, _patched_copy(stock), watch)
+    return _compare(partial(_denoise, inputs=inputs), stock, _patched_copy(stock, tolerance), watch)
 
 
-def measure_compiled(denoiser: Denoiser, dtype: torch.dtype, against: str, watch: Stopwatch) -> dict[str, Any]:
+def measure_compiled(
+    denoiser: Denoiser, dtype: torch.dtype, against: str, watch: Stopwatch, tolerance: float = 0.0
+) -> dict[str, Any]:
     stock, inputs = _load(denoiser, dtype, watch.device)
-    patched = _patched_copy(stock)
+    patched = _patched_copy(stock, tolerance)
     torch.compiler.reset()
     for module in itertools.chain(stock.modules(), patched.modules()):
         if type(module).__name__.endswith(("TransformerBlock", "CogVideoXBlock")):
@@ -117,9 +121,9 @@ def _copy_sharing_weights(model: Any) -> Any:
     return copy.deepcopy(model, memo={id(x): x for x in itertools.chain(model.parameters(), model.buffers())})
 
 
-def _patched_copy(stock: Any) -> Any:
+def _patched_copy(stock: Any, tolerance: float = 0.0) -> Any:
     model = _copy_sharing_weights(stock)
-    patch(model)
+    patch(model, tolerance=tolerance)
     return model
 
 
