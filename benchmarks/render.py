@@ -17,13 +17,14 @@ from attnproc.cli.bench.results import Record, Results, both, duration, mebibyte
 from attnproc.cli.models import MODELS
 from attnproc.cli.shapes import SHAPES
 from attnproc.ops.attention.serving import served_by
+from benchmarks import tolerance_tables
 
 ROOT = Path(__file__).resolve().parent.parent
 RESULTS = Path("benchmarks/h100.json")
 PROFILES = Path("benchmarks/h100-profiles.json")
 STAND_INS = {card: Path(f"benchmarks/h100-as-{card}.json") for card in ("sm86", "sm75")}
 CPU = Path("benchmarks/cpu-fastest.json")
-PAGES = (Path("README.md"), Path("docs/benchmarks.md"), Path("docs/hardware.md"))
+PAGES = (Path("README.md"), Path("docs/benchmarks.md"), Path("docs/hardware.md"), Path("docs/tolerance.md"))
 CHART = Path("docs/speedup.svg")
 
 KERNEL_NAMES = {"cudnn": "cuDNN", "flash": "FlashAttention-2", "efficient": "efficient", "flex": "FlexAttention"}
@@ -205,6 +206,10 @@ def _headline(results: Results) -> str:
     return _markdown(["Model", *STEPS.values()], rows)
 
 
+def _from_its_own_files(table: Callable[[], tolerance_tables.Table], _: Results) -> str:
+    return _markdown(*table())
+
+
 TABLES: dict[str, Callable[[Results], str]] = {
     "machine": _machine,
     "headline": _headline,
@@ -227,6 +232,7 @@ TABLES: dict[str, Callable[[Results], str]] = {
     "sm75-kernels": lambda _: _stand_in_kernels("sm75"),
     "sm75-steps": lambda _: _stand_in_steps("sm75"),
     "on-a-cpu": lambda _: _fastest_on_a_cpu(),
+    **{name: partial(_from_its_own_files, table) for name, table in tolerance_tables.TABLES.items()},
 }
 
 

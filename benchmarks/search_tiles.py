@@ -125,7 +125,7 @@ def measure(entry: Entry, built: dict[Tiles, tuple[int, int]], card: Card) -> It
             continue
         results = [torch.full_like(x, torch.nan) for x in expected]
         tensors = {
-            "forward": (*results, None),
+            "forward": (*results, None, None, None, None),
             "dq": (d_out, stats, less_delta, out, *results),
             "dkv": (d_out, stats, less_delta, *results),
         }[entry.launch]
