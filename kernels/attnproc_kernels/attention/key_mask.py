@@ -10,7 +10,7 @@ from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from attnproc_kernels.attention.problem import varies_along
+from attnproc_kernels.attention.problem import mask_stride
 from attnproc_kernels.runtime.launch import Offset, Pointer, Variant
 
 WORDS = Pointer(torch.int32, 4)
@@ -38,15 +38,14 @@ PACKING = Variant(pack_key_mask, (Pointer(torch.bool), Pointer(torch.int32)), Ma
 
 def words_apart(mask: Tensor | None, keys: int) -> int:
     """From one sample's bits to the next one's."""
-    by_sample = mask is not None and varies_along(mask, 0)
-    return triton.cdiv(keys, _KEYS_A_PROGRAM) * _KEYS_A_PROGRAM // 32 if by_sample else 0
+    return triton.cdiv(keys, _KEYS_A_PROGRAM) * _KEYS_A_PROGRAM // 32 if mask_stride(mask, 0) else 0
 
 
 def bind(mask: Tensor | None, k: Tensor) -> Callable[[Any], Tensor | None]:
     """A function from the mask to its bits."""
     if mask is None:
         return lambda _: None
-    batch_stride, key_stride = (Offset(mask.stride(axis) if varies_along(mask, axis) else 0) for axis in (0, 3))
+    batch_stride, key_stride = (Offset(mask_stride(mask, axis)) for axis in (0, 3))
     programs = (k.shape[0] if batch_stride else 1) * triton.cdiv(k.shape[1], _KEYS_A_PROGRAM)
     launch = PACKING.bind(k.device, programs, MaskLayout(batch_stride, key_stride, k.shape[1]))
 

@@ -19,6 +19,8 @@ from torch import Tensor
 LOG2_E = math.log2(math.e)
 # Up to here one tile holds every key, as in cross-attention over a prompt, and other tiles are faster.
 FEW_KEYS = 128
+# The most spans of keys that a walk's list has room for.
+MOST_SPANS = 1024
 
 Forward = Callable[[Tensor, Tensor, Tensor, Tensor | None], tuple[Tensor, Tensor | None]]
 """(q, k, v, mask) -> (out, stats)"""
@@ -94,6 +96,11 @@ class Problem:
 
 def varies_along(x: Tensor, axis: int) -> bool:
     return x.shape[axis] > 1 and x.stride(axis) != 0
+
+
+def mask_stride(mask: Tensor | None, axis: int) -> int:
+    """0 where the mask broadcasts, or there is none."""
+    return mask.stride(axis) if mask is not None and varies_along(mask, axis) else 0
 
 
 class Kernels(Protocol):

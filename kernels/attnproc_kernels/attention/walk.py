@@ -10,11 +10,12 @@ import torch
 import triton
 import triton.language as tl
 
+from attnproc_kernels.attention.problem import MOST_SPANS
 from attnproc_kernels.runtime.launch import Pointer
 
 LISTS = Pointer(torch.int32)
 _COUNT, _KEYS, _SPAN, _HEADER = map(tl.constexpr, range(4))
-LIST_LENGTH = tl.constexpr(_HEADER + 1024)
+LIST_LENGTH = tl.constexpr(_HEADER + MOST_SPANS)
 
 
 class Walk(NamedTuple):

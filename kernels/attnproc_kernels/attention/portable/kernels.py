@@ -11,7 +11,7 @@ from attnproc_kernels.attention.portable import tuning
 from attnproc_kernels.attention.portable.backward import portable_dkv, portable_dq
 from attnproc_kernels.attention.portable.forward import portable_forward
 from attnproc_kernels.attention.portable.tile import Config, Layout, MaskStrides
-from attnproc_kernels.attention.problem import LOG2_E, Backward, Forward, Problem, score_unit, varies_along
+from attnproc_kernels.attention.problem import LOG2_E, Backward, Forward, Problem, mask_stride, score_unit
 from attnproc_kernels.runtime.launch import Card, Offset, Pointer, Strides, Variant, allocator, first_that_fits
 
 
@@ -98,13 +98,12 @@ class PortableKernels:
 def _layout(
     d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, sharers: int = 1
 ) -> Layout:
-    steps = (mask.stride(axis) if mask is not None and varies_along(mask, axis) else 0 for axis in range(4))
     return Layout(
         q=Strides.of(q),
         k=Strides.of(k),
         v=Strides.of(v),
         d_out=Strides.of(d_out),
-        mask=MaskStrides(*map(Offset, steps)),
+        mask=MaskStrides(*(Offset(mask_stride(mask, axis)) for axis in range(4))),
         batch=q.shape[0],
         heads=q.shape[2],
         kv_heads=k.shape[2],

@@ -8,7 +8,7 @@ from torch import Tensor
 from triton import cdiv
 
 from attnproc_kernels.attention import walk
-from attnproc_kernels.attention.problem import LOG2_E, varies_along
+from attnproc_kernels.attention.problem import LOG2_E, mask_stride
 from attnproc_kernels.attention.tolerance import (
     cut,
     finish,
@@ -58,9 +58,7 @@ def new_by_head(like: Tensor, tokens: int, dtype: torch.dtype | None = None) -> 
 
 
 def _mask_strides(mask: Tensor | None) -> MaskStrides:
-    return MaskStrides(
-        *(Offset(mask.stride(axis) if mask is not None and varies_along(mask, axis) else 0) for axis in (0, 3))
-    )
+    return MaskStrides(batch=Offset(mask_stride(mask, 0)), key=Offset(mask_stride(mask, 3)))
 
 
 class Planner:

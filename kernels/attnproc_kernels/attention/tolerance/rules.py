@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from attnproc_kernels.attention.problem import MOST_SPANS
+
 
 @dataclass(frozen=True)
 class Rules:
@@ -11,7 +13,7 @@ class Rules:
     # Keys that one mean stands in for. With 32 a tenth fewer tiles are kept, but the stand-ins cost more than that.
     group: int = 64
     # Where there are more key tiles than this, neighbours are kept or skipped as one span. So memory stays linear.
-    most_spans: int = 1024
+    most_spans: int = MOST_SPANS
 
     surveyed: int = 1024  # Tokens that give a side's mean and covariance.
     # Of the mean variance. Without it a token could lie far out unnoticed, in a direction that the survey did not see.
