@@ -36,10 +36,6 @@ CLIPS = {
 Record = dict[str, Any]
 
 
-def stock(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    return scaled_dot_product_attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)).transpose(1, 2)
-
-
 def seconds_by_kernel(call: Callable[[], object]) -> dict[str, float]:
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA], acc_events=True) as profile:
         call()
@@ -55,6 +51,7 @@ def measure_clip(clip: Clip, form: str, layers: list[list[Tensor]]) -> Iterator[
     def attend_all(attend: Callable[..., Tensor]) -> list[Tensor]:
         return [attend(*layer) for layer in layers]
 
+    stock = kernels.heads_last(scaled_dot_product_attention)
     # Stock stands in for exact attention. Its own error of 0.2% counts against us.
     exact, theirs = torch.cat(attend_all(stock))[:, :, :6].float(), WATCH.graphed(partial(attend_all, stock))
     for tolerance in TOLERANCES:

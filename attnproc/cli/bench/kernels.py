@@ -34,7 +34,7 @@ def measure_passes(
     """The forward pass, or both passes, beside one of torch's kernels."""
     inputs = shape.draw(watch.device, dtype)
     ours = _passes(partial(attention, mask=inputs.mask, backend=backend, tolerance=tolerance), inputs, backward)
-    theirs = _passes(_heads_last(_rival(against, inputs)), inputs, backward)
+    theirs = _passes(heads_last(_rival(against, inputs)), inputs, backward)
     exact = exact_head(inputs, backward)
     try:
         their_error = head_error(theirs(), exact)
@@ -94,7 +94,7 @@ def _passes(attend: Attend, inputs: Inputs, backward: bool) -> Call:
     return forward_and_backward if backward else forward
 
 
-def _heads_last(attend: Attend) -> Attend:
+def heads_last(attend: Attend) -> Attend:
     """A kernel of torch's, on the views that a model's projections would give it."""
     return lambda q, k, v: attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)).transpose(1, 2)
 
