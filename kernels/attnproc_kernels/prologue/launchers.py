@@ -70,6 +70,8 @@ def representative_variants(half: torch.dtype) -> Iterator[Variant]:
         Form(38, 64, "rms", False, False, (torch.float16, full, None, None, None)),  # SD3.5 Large under autocast
         Form(48, 64, "layer", False, False, (half, half, half, full, full)),  # CogVideoX
         Form(40, 128, "rms", True, True, (half, half, None, half, half)),  # Wan
+        Form(1, 2048, "rms", False, False, (half, half, None, full, full)),  # LTX-Video, as one wide head
+        Form(12, 256, "layer", False, False, (half, None, None, None, None)),  # AuraFlow
         Form(3, 40, "layer", True, False, (full, full, full, full, full)),
     ]
     return (variant(form, task) for form in forms for task in TASKS)

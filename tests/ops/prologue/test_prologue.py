@@ -20,6 +20,8 @@ FORMS = {
     "cogvideox": {"shape": (2, 9, 48, 64), "kind": "layer", "rotated": 6},
     "wan": {"shape": (1, 9, 40, 128), "across_heads": True, "pairwise": True, "table_dtype": torch.float16},
     "qwen": {"shape": (1, 5, 24, 128), "pairwise": True, "weight_dtype": torch.float32},
+    "ltx": {"shape": (1, 9, 1, 2048)},
+    "auraflow": {"shape": (2, 5, 12, 256), "kind": "layer", "affine": False, "rotated": 0},
     "padded": {"shape": (2, 19, 3, 40), "kind": "layer", "rotated": 1},
     "padded across heads": {"shape": (2, 19, 3, 6), "kind": "layer", "across_heads": True},
     "no weights": {"shape": (3, 140, 2, 16), "affine": False},
@@ -192,7 +194,7 @@ def test_the_self_check_leaves_the_random_generator_alone(device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("form", ["flux", "sd35", "cogvideox", "wan"])
+@pytest.mark.parametrize("form", ["flux", "sd35", "cogvideox", "wan", "ltx", "auraflow"])
 @pytest.mark.not_on_turing
 def test_long_streams_are_right_and_repeat_bit_for_bit(device, form):
     options = FORMS[form] | {"shape": (2, 1111, *FORMS[form]["shape"][2:])}
