@@ -3,7 +3,7 @@
 import pytest
 import torch
 from diffusers.models.attention_processor import Attention, IPAdapterAttnProcessor2_0
-from diffusers.models.transformers.transformer_ltx import LTXAttention
+from diffusers.models.transformers.transformer_bria import BriaAttention
 from torch._dynamo.testing import CompileCounter
 
 import attnproc
@@ -108,7 +108,7 @@ def test_twins_of_every_kind_are_captured(device):
     with_weights = Attention(16, 16, 2, dim_head=8, processor=IPAdapterAttnProcessor2_0(16, 16))
     layers = {
         wan_vae()[0].encoder.mid_block.attentions[0]: [random(1, 8, 1, 3, 3)],
-        LTXAttention(16, heads=2, kv_heads=2, dim_head=8): [random(2, 5, 16)],
+        BriaAttention(16, heads=2, dim_head=8, pre_only=True): [random(2, 5, 16)],
         with_weights: [random(2, 5, 16), (random(2, 3, 16), [random(2, 4, 16)])],
     }
     for layer, inputs in layers.items():

@@ -6,14 +6,14 @@ import functools
 import pytest
 import torch
 from diffusers.models.attention_processor import FusedAttnProcessor2_0
+from diffusers.models.transformers.transformer_bria import BriaAttention
 from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import attnproc
 from attnproc.processors.switching import stock_class
 from tests.common import wan_vae
-from tests.pipelines import predict
-from tests.processors import test_twins
+from tests.pipelines import predict, sharpen
 from tests.processors.fused.models import FAMILIES, denoiser
 
 FUSED = (*FAMILIES, "flux2-single")
@@ -73,9 +73,10 @@ def _captured(name, device):
         block.proj.weight.normal_()
         return Layer(block, torch.randn(2, 8, 1, 3, 3, device=device), (), {})
     if name == "twin-dispatcher":
-        model, inputs = test_twins.build("LTXVideoTransformer3DModel", device)
-    else:
-        model, inputs = denoiser({"twin-sdpa": "sd", "flux2-single": "flux2"}.get(name, name), device=device)
+        attn = sharpen(BriaAttention(32, heads=2, dim_head=16, bias=True, pre_only=True)).to(device)
+        angles = 7 * torch.rand(8, 16, device=device)
+        return Layer(attn, torch.randn(2, 8, 32, device=device), (), {"image_rotary_emb": (angles.cos(), angles.sin())})
+    model, inputs = denoiser({"twin-sdpa": "sd", "flux2-single": "flux2"}.get(name, name), device=device)
     calls = []
     layers = [module for module in model.modules() if hasattr(module, "processor")]
     hooks = [module.register_forward_pre_hook(lambda *call: calls.append(call), with_kwargs=True) for module in layers]

@@ -11,9 +11,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 from diffusers.models import attention_dispatch, embeddings
-from diffusers.models.attention_processor import Attention
-from diffusers.models.normalization import RMSNorm
-from diffusers.models.transformers import transformer_flux, transformer_flux2, transformer_ltx, transformer_qwenimage
+from diffusers.models.normalization import FP32LayerNorm, RMSNorm
+from diffusers.models.transformers import (
+    transformer_bria,
+    transformer_flux,
+    transformer_flux2,
+    transformer_ltx,
+    transformer_qwenimage,
+)
 from diffusers.models.transformers import transformer_wan as wan
 from torch import nn
 from torch.utils._pytree import tree_map_only
@@ -105,8 +110,10 @@ HELPERS = [
     ("flux2", transformer_flux2, "apply_rotary_emb"),
     ("flux2-single", transformer_flux2.Flux2SwiGLU, "forward"),
     ("flux2-single", F, "silu"),
-    ("twin-dispatcher", transformer_ltx, "apply_rotary_emb"),
-    ("twin-dispatcher", transformer_ltx, "dispatch_attention_fn"),
+    ("ltx", transformer_ltx, "apply_rotary_emb"),
+    ("auraflow", FP32LayerNorm, "forward"),
+    ("twin-dispatcher", transformer_bria, "apply_rotary_emb"),
+    ("twin-dispatcher", transformer_bria, "dispatch_attention_fn"),
 ]
 
 
@@ -141,13 +148,19 @@ def test_a_helper_that_only_takes_notes_is_called(monkeypatch):
     assert len(calls) == 2
 
 
+def test_a_replaced_norm_class_that_only_another_family_stands_in_for_keeps_a_layer_fused(monkeypatch):
+    monkeypatch.setattr(FP32LayerNorm, "forward", scaled(FP32LayerNorm.forward))
+    assert attnproc.patch(layer("wan")).components["Layer"].fused == 1
+
+
 @pytest.mark.parametrize("where", ["class", "layer"])
-def test_a_replaced_way_of_preparing_masks_runs(where, monkeypatch):
-    stock, ours = pair("sd")
+@pytest.mark.parametrize("name", ["sd", "ltx"])
+def test_a_replaced_way_of_preparing_masks_runs(name, where, monkeypatch):
+    stock, ours = pair(name)
     mask = torch.randn(2, 1, stock.tokens.shape[1])
     stock.kwargs["attention_mask"] = ours.kwargs["attention_mask"] = mask
     before = ours()
-    for owner in [Attention] if where == "class" else [stock.attn, ours.attn]:
+    for owner in [type(stock.attn)] if where == "class" else [stock.attn, ours.attn]:
         monkeypatch.setattr(owner, "prepare_attention_mask", scaled(owner.prepare_attention_mask))
     assert_differs(stock(), before)
     assert_matches(ours(), stock())
@@ -212,7 +225,7 @@ def test_a_dispatcher_that_means_something_else_is_not_stood_in_for(fresh_dispat
 
 
 @either_order
-@pytest.mark.parametrize("name", ["flux", "wan", "qwen-image", "flux2", "flux2-single", "twin-dispatcher"])
+@pytest.mark.parametrize("name", ["flux", "wan", "qwen-image", "flux2", "flux2-single", "ltx", "twin-dispatcher"])
 @pytest.mark.filterwarnings("ignore:attnproc found nothing")
 def test_a_function_registered_as_the_native_backend_runs(name, order, monkeypatch):
     backends = attention_dispatch._AttentionBackendRegistry._backends

@@ -89,7 +89,7 @@ def test_a_layer_stored_for_inference_runs_and_trains_on_new_values(name, store,
         assert_matches(results(loaded), expected)
     if store is exported:
         has_prologue = any("attnproc.prologue" in str(node.target) for node in loaded.graph.nodes)
-        assert has_prologue == (name in FUSED and name not in ("sd", "sd35"))  # These two rotate nothing.
+        assert has_prologue == (name in FUSED and name not in ("sd", "sd35", "auraflow"))  # These rotate nothing.
 
 
 def test_an_exported_layer_gives_a_gradient_to_tables_that_were_constants():

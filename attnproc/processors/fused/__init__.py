@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from importlib import import_module
 
-_FAMILIES = ("unet", "sd3", "flux", "cogvideox", "wan", "qwen_image", "flux2")
+_FAMILIES = ("unet", "sd3", "flux", "cogvideox", "wan", "qwen_image", "flux2", "ltx", "auraflow")
 
 
 def _fused_classes() -> Iterator[type]:

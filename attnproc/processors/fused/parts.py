@@ -12,7 +12,7 @@ from attnproc_kernels.prologue import Norm, Rope
 
 QK_NORMS = ("norm_q", "norm_k")
 JOINT_NORMS = (*QK_NORMS, "norm_added_q", "norm_added_k")
-_NORM_KINDS = {nn.RMSNorm: "rms", RMSNorm: "rms", nn.LayerNorm: "layer"}
+_NORM_KINDS: dict[type, str] = {nn.RMSNorm: "rms", RMSNorm: "rms", nn.LayerNorm: "layer"}
 NORM_CODE = tuple((cls, "forward") for cls in _NORM_KINDS)
 
 
@@ -22,15 +22,20 @@ def is_watched(module: nn.Module) -> bool:
 
 
 def read_norms(
-    attn: Any, names: tuple[str, ...], device: torch.device, across_heads: bool = False
+    attn: Any,
+    names: tuple[str, ...],
+    device: torch.device,
+    across_heads: bool = False,
+    kinds: dict[type, str] = _NORM_KINDS,
 ) -> list[Norm] | None:
+    """The caller stands in for the `forward` of each class in `kinds`."""
     norms = []
     for name in names:
         module = getattr(attn, name)
         if module is None:
             norms.append(Norm("none"))
             continue
-        kind = _NORM_KINDS.get(type(module))
+        kind = kinds.get(type(module))
         if kind is None or module.eps is None or is_watched(module):
             return None
         shape = module.dim if type(module) is RMSNorm else module.normalized_shape
@@ -51,6 +56,16 @@ def _is_readable(parameter: Tensor | None, device: torch.device) -> bool:
 def _computable(parameter: Tensor | None) -> Tensor | None:
     """float8 only stores. Under autocast the stock norm widens it too."""
     return parameter.float() if parameter is not None and parameter.itemsize == 1 else parameter
+
+
+def is_ready_mask(attn: Any, layer_class: type, mask: Tensor, keys: Tensor) -> bool:
+    """Whether `prepare_attention_mask` would only repeat the mask for each head: it is [batch, 1 or queries, keys].
+
+    That method pads other lengths, and takes a mask a head. The caller stands in for the one of `layer_class`.
+    """
+    if type(attn) is not layer_class or "prepare_attention_mask" in vars(attn):
+        return False
+    return mask.dim() == keys.dim() == 3 and mask.shape[0] == keys.shape[0] and mask.shape[2] == keys.shape[1]
 
 
 def read_rope(tables: Any, rows: int, device: torch.device, pairwise: bool = False) -> Rope | None:

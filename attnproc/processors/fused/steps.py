@@ -21,6 +21,7 @@ class Layer(NamedTuple):
     norms: list[Norm]  # In the order of parts.JOINT_NORMS.
     head_shape: tuple[int, int]  # (heads, dim), with -1 for the one that the family infers from the projection's width.
     packed: bool = False  # One module projects q, k and v.
+    scale: float | None = None  # Most families ignore `attn.scale`.
 
 
 def attend_alone(layer: Layer, tokens: Tensor, rope: Rope | None = None, mask: Tensor | None = None) -> Tensor:
@@ -28,7 +29,7 @@ def attend_alone(layer: Layer, tokens: Tensor, rope: Rope | None = None, mask: T
     q, k, v = _project(layer, tokens, "to_qkv", ("to_q", "to_k", "to_v"))
     q = prologue(Stream(q, layer.norms[0], rope), settings=layer.settings)
     k = prologue(Stream(k, layer.norms[1], rope), settings=layer.settings)
-    return attend(q, k, v, layer.settings.in_layer(layer.attn), mask).flatten(2)
+    return attend(q, k, v, layer.settings.in_layer(layer.attn), mask, scale=layer.scale).flatten(2)
 
 
 def attend_jointly(
@@ -56,7 +57,7 @@ def attend_jointly(
     if k.shape[0] == 1:
         q = prologue(*streams, settings=settings)
         del streams
-        return attend(q, k, v, settings, mask).flatten(2).split_with_sizes(lengths, 1)
+        return attend(q, k, v, settings, mask, scale=layer.scale).flatten(2).split_with_sizes(lengths, 1)
     # In a larger batch, slices of one output are not contiguous and Linear would copy them.
     if torch.compiler.is_compiling() and not torch.is_grad_enabled():
         parts = tuple(prologue(stream, settings=settings) for stream in streams)  # The compiler norms these in place.
@@ -66,7 +67,10 @@ def attend_jointly(
         parts = prologue(*streams, settings=settings).split_with_sizes(lengths, 1)
     del streams
     masks = (mask, mask) if mask is None or mask.shape[2] == 1 else mask.split_with_sizes(lengths, 2)
-    return tuple(attend(queries, k, v, settings, rows).flatten(2) for queries, rows in zip(parts, masks, strict=True))
+    return tuple(
+        attend(queries, k, v, settings, rows, scale=layer.scale).flatten(2)
+        for queries, rows in zip(parts, masks, strict=True)
+    )
 
 
 def project_out(attn: Any, x: Tensor) -> Tensor:

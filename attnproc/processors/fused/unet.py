@@ -9,6 +9,7 @@ from torch import Tensor
 
 from attnproc.ops.attention.function import attend
 from attnproc.processors.examples import DIM, HEADS, IMAGE, TEXT, WIDTH, tokens
+from attnproc.processors.fused.parts import is_ready_mask
 from attnproc.processors.fused.steps import project_out
 from attnproc.settings import Settings
 
@@ -35,11 +36,12 @@ class UNetProcessor(AttnProcessor2_0):
         *args: Any,
         **kwargs: Any,
     ) -> Tensor:
+        attended = hidden_states if encoder_hidden_states is None else encoder_hidden_states
         if (
             args
             or kwargs
             or not (attn.spatial_norm is attn.norm_cross is attn.norm_q is attn.norm_k is None)
-            or not (attention_mask is None or _is_ready(attn, attention_mask, hidden_states, encoder_hidden_states))
+            or not (attention_mask is None or is_ready_mask(attn, Attention, attention_mask, attended))
         ):
             return super().__call__(attn, hidden_states, encoder_hidden_states, attention_mask, temb, *args, **kwargs)
 
@@ -67,14 +69,6 @@ class UNetProcessor(AttnProcessor2_0):
         if attn.residual_connection:
             out = out + hidden_states
         return out if attn.rescale_output_factor == 1 else out / attn.rescale_output_factor
-
-
-def _is_ready(attn: Any, mask: Tensor, tokens: Tensor, context: Tensor | None) -> bool:
-    """Whether the mask is [batch, 1 or queries, keys]. The stock code pads other lengths and takes a mask a head."""
-    if type(attn) is not Attention or "prepare_attention_mask" in vars(attn):
-        return False
-    keys = tokens if context is None else context
-    return mask.dim() == keys.dim() == 3 and mask.shape[0] == keys.shape[0] and mask.shape[2] == keys.shape[1]
 
 
 PROCESSORS = (UNetProcessor,)

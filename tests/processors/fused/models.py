@@ -7,6 +7,7 @@ from unittest import mock
 import diffusers
 import pytest
 import torch
+import torch.nn.functional as F
 
 import attnproc
 from attnproc.processors.fused import FUSED
@@ -14,15 +15,15 @@ from tests import pipelines
 from tests.conftest import ARCHITECTURE
 from tests.pipelines import HEADS, TEXT_TOKENS, TEXT_WIDTH
 
-NEWER = ("wan", "qwen-image", "flux2")
-NAMES = (*pipelines.NAMES, *NEWER)
+NEWER = ("wan", "qwen-image", "flux2", "ltx", "auraflow")
+NAMES = (*pipelines.NAMES, *NEWER, "chroma")  # Chroma has Flux's processor.
 FAMILIES = (*pipelines.FAMILIES, *NEWER)
 PROJECTIONS = ["to_q", "to_k", "to_v", "to_out.0", "add_q_proj", "add_k_proj", "add_v_proj", "to_add_out"]
 
 
 def denoiser(name, *, head_dim=16, batch=2, size=4, device="cpu", dtype=torch.float32):
     """As tests.pipelines.denoiser, for more families."""
-    if name not in NEWER:
+    if name in pipelines.NAMES:
         return pipelines.denoiser(name, head_dim=head_dim, batch=batch, size=size, device=device, dtype=dtype)
     torch.manual_seed(0)
 
@@ -35,17 +36,36 @@ def denoiser(name, *, head_dim=16, batch=2, size=4, device="cpu", dtype=torch.fl
         "encoder_hidden_states": random(TEXT_TOKENS, TEXT_WIDTH),
         "timestep": torch.full((batch,), 0.5, device=device),
     }
+    prompt_mask = (torch.arange(TEXT_TOKENS) < TEXT_TOKENS - 2 - torch.arange(batch)[:, None]).to(device)
+    axes = (head_dim // 4, 3 * head_dim // 8, 3 * head_dim // 8)
+    width = HEADS * head_dim
     if name == "wan":
         sizes = {"out_channels": 4, "text_dim": TEXT_WIDTH, "freq_dim": 8, "ffn_dim": 32, "rope_max_seq_len": 64}
         model = diffusers.WanTransformer3DModel(**common, **sizes)
         inputs["hidden_states"] = random(4, 2, 2 * size, 2 * size)
     elif name == "qwen-image":
-        axes = (head_dim // 4, 3 * head_dim // 8, 3 * head_dim // 8)
         sizes = {"out_channels": 1, "joint_attention_dim": TEXT_WIDTH, "axes_dims_rope": axes}
         model = diffusers.QwenImageTransformer2DModel(**common, **sizes)
-        lengths = TEXT_TOKENS - 2 - torch.arange(batch)[:, None]
-        inputs["encoder_hidden_states_mask"] = (torch.arange(TEXT_TOKENS) < lengths).to(device)
+        inputs["encoder_hidden_states_mask"] = prompt_mask
         inputs["img_shapes"] = [[(1, size, size)]] * batch
+    elif name == "ltx":
+        sizes = {"out_channels": 4, "cross_attention_dim": width, "caption_channels": TEXT_WIDTH}
+        model = diffusers.LTXVideoTransformer3DModel(**common | {"num_layers": 1}, **sizes)
+        inputs["encoder_attention_mask"] = prompt_mask
+        inputs["video_coords"] = 20 * torch.rand(batch, 3, size * size).to(device)  # Each sample has its own.
+    elif name == "auraflow":
+        del common["num_layers"]
+        sizes = {"joint_attention_dim": TEXT_WIDTH, "caption_projection_dim": width, "pos_embed_max_size": size * size}
+        model = diffusers.AuraFlowTransformer2DModel(**common, **sizes, num_mmdit_layers=1, num_single_dit_layers=1)
+        inputs["hidden_states"] = random(4, 2 * size, 2 * size)
+    elif name == "chroma":
+        sizes = {"joint_attention_dim": TEXT_WIDTH, "axes_dims_rope": axes, "num_single_layers": 1}
+        approximator = {"approximator_num_channels": 8, "approximator_hidden_dim": 8, "approximator_layers": 1}
+        model = diffusers.ChromaTransformer2DModel(**common | {"num_layers": 1}, **sizes, **approximator)
+        inputs["img_ids"] = torch.randint(9, (size * size, 3)).to(device)
+        inputs["txt_ids"] = torch.zeros(TEXT_TOKENS, 3, device=device)
+        # Ones and zeros in the model's dtype, as its pipeline makes them.
+        inputs["attention_mask"] = F.pad(prompt_mask, (0, size * size), value=True).to(dtype)
     else:
         sizes = {"joint_attention_dim": TEXT_WIDTH, "timestep_guidance_channels": 8, "num_single_layers": 1}
         model = diffusers.Flux2Transformer2DModel(
@@ -57,7 +77,7 @@ def denoiser(name, *, head_dim=16, batch=2, size=4, device="cpu", dtype=torch.fl
 
 
 def real_head_dim(name):
-    return 128 if name in ("flux", *NEWER) else 64
+    return {"ltx": 64, "auraflow": 256}.get(name, 128 if name in ("flux", "chroma", *NEWER) else 64)
 
 
 def patched(model, backend="auto"):

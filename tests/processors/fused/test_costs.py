@@ -7,7 +7,7 @@ from torch.profiler import ProfilerActivity, profile, record_function
 from attnproc.cli.bench.timing import Stopwatch
 from attnproc.cli.common import half_dtype
 from attnproc.ops.attention.function import attend
-from attnproc.processors.fused import steps, unet
+from attnproc.processors.fused import ltx, steps, unet
 from tests.pipelines import FAMILIES as MAIN_FAMILIES
 from tests.pipelines import predict
 from tests.processors.fused.models import FAMILIES, denoiser, patched, real_head_dim, with_lora
@@ -40,7 +40,7 @@ def copies_before_output_projections(model, inputs):
 
 @pytest.mark.parametrize("trainable", [False, True], ids=["frozen", "trainable"])
 @pytest.mark.parametrize("batch", [1, 2])
-@pytest.mark.parametrize("name", [*MAIN_FAMILIES, "sd3", "qwen-image"])
+@pytest.mark.parametrize("name", [*MAIN_FAMILIES, "sd3", "qwen-image", "auraflow"])
 def test_nothing_is_copied_between_attention_and_the_output_projections(device, monkeypatch, name, batch, trainable):
     for module in (steps, unet):
         monkeypatch.setattr(module, "attend", record_function("attention")(attend))
@@ -53,6 +53,30 @@ def test_the_profile_shows_the_copy_that_stock_makes(device, monkeypatch):
     sdpa = torch.nn.functional.scaled_dot_product_attention
     monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", record_function("attention")(sdpa))
     assert any(copies_before_output_projections(*denoiser("flux", batch=2, device=device)))
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+@pytest.mark.parametrize("name", ["chroma", "ltx"])
+def test_attention_reads_the_mask_that_the_model_gave_the_layer(device, monkeypatch, name, batch):
+    given, read = [], []
+
+    def recording(q, k, v, settings, mask, **options):
+        read.append(mask)
+        return attend(q, k, v, settings, mask, **options)
+
+    for module in (steps, ltx):
+        monkeypatch.setattr(module, "attend", recording)
+    stock, inputs = denoiser(name, batch=batch, device=device)
+    ours = patched(stock, "chunked")
+    read.clear()  # Of the comparison with the stock processor.
+    for layer in (module for module in ours.modules() if hasattr(module, "processor")):
+        layer.register_forward_pre_hook(lambda *call: given.append(call[2].get("attention_mask")), with_kwargs=True)
+    predict(ours, inputs)
+
+    def storages(masks):
+        return {mask.untyped_storage().data_ptr() for mask in masks if mask is not None}
+
+    assert storages(read) == storages(given) != set()
 
 
 def peak_bytes(step):

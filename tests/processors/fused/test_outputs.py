@@ -49,7 +49,9 @@ def test_models(device, name, batch):
     assert all(name == "wan" and layer.is_cross_attention for layer in twins)
 
 
-@pytest.mark.parametrize(("name", "batch"), [*((name, 1) for name in FAMILIES), ("sd35", 2), ("qwen-image", 2)])
+@pytest.mark.parametrize(
+    ("name", "batch"), [*((name, 1) for name in FAMILIES), ("sd35", 2), ("qwen-image", 2), ("ltx", 2)]
+)
 def test_models_on_the_kernels(device, monkeypatch, name, batch):
     model, inputs = denoiser(name, batch=batch, device=device)
     ours = patched(model, "triton")
@@ -58,13 +60,13 @@ def test_models_on_the_kernels(device, monkeypatch, name, batch):
     assert_same({"output": predict(ours, inputs)}, {"output": predict(model, inputs)}, tolerance=2e-5)
 
 
-@pytest.mark.parametrize("name", ["flux", "wan", "flux2"])
+@pytest.mark.parametrize("name", ["flux", "wan", "flux2", "ltx"])
 def test_packed_projections(device, name):
     model, inputs = denoiser(name, device=device)
     model.fuse_qkv_projections()
     for key, parameter in model.named_parameters():
         if "qkv" in key:
-            parameter.mul_(1.5)  # The separate projections are still there, and must not be the ones that run.
+            parameter.mul_(1.5)  # The separate projections are still there, and only LTX goes on using them.
     twins = assert_stock_result(model, lambda m: predict(m, inputs))
     assert all(name == "wan" and layer.is_cross_attention for layer in twins)
 
@@ -119,6 +121,52 @@ def test_flux_masks(device, batch, shape):
     model, inputs = denoiser("flux", batch=batch, device=device)
     inputs["joint_attention_kwargs"] = {"attention_mask": torch.rand(batch, *shape, device=device) < 0.7}
     assert bool(assert_stock_result(model, lambda m: predict(m, inputs))) == (len(shape) == 1)
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+def test_chroma_with_a_bool_mask(device, batch):
+    """Its padded queries then see no key at all, whereas ones and zeros in a float mask are added to the scores."""
+    model, inputs = denoiser("chroma", batch=batch, device=device)
+    inputs["attention_mask"] = inputs["attention_mask"].bool()
+    assert not assert_stock_result(model, lambda m: predict(m, inputs))
+
+
+# The shapes of the text, the mask and the rotary tables beside a video of [2, 5, 32], and whether the call is fused.
+LTX_CALLS = {
+    "bare": (None, None, None, True),
+    "masked and rotated": (None, (2, 5, 5), (2, 5, 32), True),
+    "a mask by query": ((2, 7, 32), (2, 5, 7), None, True),
+    "a mask by head": ((2, 7, 32), (4, 1, 7), None, False),
+    "a flat mask": ((2, 7, 32), (2, 7), None, False),
+    "one text for all samples": ((1, 7, 32), None, None, False),
+    "rotated text": ((2, 5, 32), None, (2, 5, 32), False),
+    "one table for all samples": (None, None, (1, 5, 32), False),
+    "one angle a token": (None, None, (2, 5, 1), False),
+}
+
+
+@pytest.mark.parametrize("call", LTX_CALLS)
+def test_ltx_layer_calls(device, call):
+    layer = denoiser("ltx", device=device)[0].transformer_blocks[0].attn1
+    *shapes, fused = LTX_CALLS[call]
+    video, text, mask, angles = (shape and torch.randn(shape, device=device) for shape in ((2, 5, 32), *shapes))
+    tables = None if angles is None else (angles.cos(), angles.sin())
+    assert bool(assert_stock_result(layer, lambda m: m(video, text, mask, tables))) != fused
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+def test_auraflow_takes_the_scale_from_the_layer(device, batch):
+    model, inputs = denoiser("auraflow", batch=batch, device=device)
+    for block in (*model.joint_transformer_blocks, *model.single_transformer_blocks):
+        block.attn.scale = 0.6
+    assert not assert_stock_result(model, lambda m: predict(m, inputs))
+
+
+@pytest.mark.parametrize(("image", "text"), [((2, 2, 3, 32), (2, 3, 32)), ((2, 5, 32), (2, 3, 1, 32))], ids=str)
+def test_auraflow_tokens_in_a_grid_go_to_the_twin(device, image, text):
+    layer = denoiser("auraflow", device=device)[0].joint_transformer_blocks[0].attn
+    image, text = torch.randn(image, device=device), torch.randn(text, device=device)
+    assert assert_stock_result(layer, lambda m: m(image, text))
 
 
 class Doubled(nn.RMSNorm):
