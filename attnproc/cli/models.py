@@ -3,17 +3,14 @@
 import inspect
 import itertools
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import diffusers
 import torch
-from diffusers.models.embeddings import get_3d_rotary_pos_embed
-from torch import Tensor
 
+from attnproc.cli import model_inputs
 from attnproc.integrations.diffusers_private import kept_in_float32
-
-Draw = Callable[..., Tensor]
 
 # What a miniature gets for each of these settings, if its class has the setting. Head dims are not among them.
 _MINIATURE = {
@@ -27,6 +24,10 @@ _MINIATURE = {
     "text_dim": 32,
     "text_embed_dim": 32,
     "ffn_dim": 32,
+    "caption_channels": 32,
+    "num_mmdit_layers": 1,
+    "num_single_dit_layers": 1,
+    "approximator_hidden_dim": 32,
 }
 _MINIATURE_UNET = {
     "block_out_channels": (32, 128),
@@ -45,6 +46,7 @@ class Denoiser:
     make_inputs: Callable[..., dict[str, Any]]
     latent: tuple[int, ...]  # (height, width) or (frames, height, width), in latent pixels
     description: str
+    miniature_config: dict[str, Any] = field(default_factory=dict)  # settings that must match the narrower width
 
     def __str__(self) -> str:
         return self.description
@@ -53,7 +55,7 @@ class Denoiser:
         """The same kinds of layer with two heads, on a few pixels: small enough for any machine."""
         settings = inspect.signature(getattr(diffusers, self.model_class)).parameters
         smaller = _MINIATURE_UNET if "block_out_channels" in settings else _MINIATURE
-        config = self.config | {key: value for key, value in smaller.items() if key in settings}
+        config = self.config | {key: value for key, value in smaller.items() if key in settings} | self.miniature_config
         return replace(self, config=config, latent=(2, 6, 10)[-len(self.latent) :])
 
     def build(self, device: torch.device, dtype: torch.dtype) -> Any:
@@ -74,81 +76,10 @@ class Denoiser:
             return self.make_inputs(model.config, lambda *size: torch.randn(size).to(dtype), *self.latent)
 
 
-def _unet_inputs(config: Any, draw: Draw, height: int, width: int) -> dict[str, Any]:
-    inputs: dict[str, Any] = {
-        "sample": draw(2, config.in_channels, height, width),
-        "timestep": torch.tensor(500),
-        "encoder_hidden_states": draw(2, 77, config.cross_attention_dim),
-    }
-    if config.addition_embed_type:
-        inputs["added_cond_kwargs"] = {"text_embeds": draw(2, 1280), "time_ids": draw(2, 6)}
-    return inputs
-
-
-def _sd3_inputs(config: Any, draw: Draw, height: int, width: int) -> dict[str, Any]:
-    return {
-        "hidden_states": draw(2, config.in_channels, height, width),
-        "encoder_hidden_states": draw(2, 333, config.joint_attention_dim),
-        "pooled_projections": draw(2, config.pooled_projection_dim),
-        "timestep": torch.full((2,), 500.0),
-    }
-
-
-def _flux_inputs(config: Any, draw: Draw, height: int, width: int) -> dict[str, Any]:
-    """For Flux.1, whose positions have three axes, and Flux.2, whose positions have four."""
-    axes = len(config.axes_dims_rope)
-    positions = torch.zeros(height // 2 * (width // 2), axes)
-    positions[:, 1:3] = torch.cartesian_prod(torch.arange(height // 2), torch.arange(width // 2))
-    inputs = {
-        "hidden_states": draw(1, len(positions), config.in_channels),
-        "encoder_hidden_states": draw(1, 512, config.joint_attention_dim),
-        "timestep": draw(1).fill_(0.5),
-        "img_ids": positions,
-        "txt_ids": torch.zeros(512, axes),
-    }
-    if "pooled_projection_dim" in config:
-        inputs["pooled_projections"] = draw(1, config.pooled_projection_dim)
-    if config.guidance_embeds:
-        inputs["guidance"] = torch.full((1,), 4.0)
-    return inputs
-
-
-def _cogvideox_inputs(config: Any, draw: Draw, frames: int, height: int, width: int) -> dict[str, Any]:
-    inputs = {
-        "hidden_states": draw(2, frames, config.in_channels, height, width),
-        "encoder_hidden_states": draw(2, config.max_text_seq_length, config.text_embed_dim),
-        "timestep": torch.full((2,), 500),
-    }
-    if config.use_rotary_positional_embeddings:
-        grid = (height // 2, width // 2)
-        inputs["image_rotary_emb"] = get_3d_rotary_pos_embed(
-            config.attention_head_dim, ((0, 0), grid), grid, frames, device=inputs["timestep"].device
-        )
-    return inputs
-
-
-def _wan_inputs(config: Any, draw: Draw, frames: int, height: int, width: int) -> dict[str, Any]:
-    return {
-        "hidden_states": draw(1, config.in_channels, frames, height, width),
-        "encoder_hidden_states": draw(1, 512, config.text_dim),
-        "timestep": torch.full((1,), 500),
-    }
-
-
-def _qwen_inputs(config: Any, draw: Draw, height: int, width: int) -> dict[str, Any]:
-    return {
-        "hidden_states": draw(1, height // 2 * (width // 2), config.in_channels),
-        "encoder_hidden_states": draw(1, 128, config.joint_attention_dim),
-        "encoder_hidden_states_mask": (torch.arange(128) < 100)[None],
-        "timestep": draw(1).fill_(0.5),
-        "img_shapes": [[(1, height // 2, width // 2)]],
-    }
-
-
 _SD15 = Denoiser(
     "UNet2DConditionModel",
     {"sample_size": 64, "cross_attention_dim": 768},
-    _unet_inputs,
+    model_inputs.unet,
     (64, 64),
     "SD 1.5, 512 x 512, batch 2",
 )
@@ -167,7 +98,7 @@ _SDXL = Denoiser(
         "addition_time_embed_dim": 256,
         "projection_class_embeddings_input_dim": 2816,
     },
-    _unet_inputs,
+    model_inputs.unet,
     (128, 128),
     "SDXL, 1024 x 1024, batch 2",
 )
@@ -181,14 +112,14 @@ _SD35 = Denoiser(
         "qk_norm": "rms_norm",
         "dual_attention_layers": tuple(range(13)),
     },
-    _sd3_inputs,
+    model_inputs.sd3,
     (128, 128),
     "SD3.5 Medium, 1024 x 1024, batch 2",
 )
 _FLUX = Denoiser(
     "FluxTransformer2DModel",
     {"num_layers": 4, "num_single_layers": 8},
-    _flux_inputs,
+    model_inputs.flux,
     (128, 128),
     "Flux.1, 1024 x 1024, 12 of 57 layers",
 )
@@ -204,29 +135,60 @@ MODELS = {
     "cogvideox": Denoiser(
         "CogVideoXTransformer3DModel",
         {"num_layers": 4, "num_attention_heads": 48, "use_rotary_positional_embeddings": True},
-        _cogvideox_inputs,
+        model_inputs.cogvideox,
         (13, 60, 90),
         "CogVideoX-5b, 49 frames of 720 x 480, batch 2, 4 of 42 layers",
     ),
     "wan": Denoiser(
         "WanTransformer3DModel",
         {"num_layers": 4, "num_attention_heads": 12, "ffn_dim": 8960},
-        _wan_inputs,
+        model_inputs.wan,
         (21, 60, 104),
         "Wan 1.3B, 81 frames of 832 x 480, 4 of 30 layers",
     ),
     "qwen-image": Denoiser(
         "QwenImageTransformer2DModel",
         {"num_layers": 8},
-        _qwen_inputs,
+        model_inputs.qwen_image,
         (128, 128),
         "Qwen-Image, 1024 x 1024, padded prompt, 8 of 60 layers",
     ),
     "flux2": Denoiser(
         "Flux2Transformer2DModel",
         {"num_layers": 1, "num_single_layers": 6},
-        _flux_inputs,
+        model_inputs.flux,
         (128, 128),
         "Flux.2, 1024 x 1024, 7 of 56 layers",
+    ),
+    "chroma": Denoiser(
+        "ChromaTransformer2DModel",
+        {"num_layers": 2, "num_single_layers": 4},
+        model_inputs.chroma,
+        (128, 128),
+        "Chroma, 1024 x 1024, padded prompt, 6 of 57 layers",
+    ),
+    "auraflow": Denoiser(
+        "AuraFlowTransformer2DModel",
+        {"num_mmdit_layers": 1, "num_single_dit_layers": 5, "pos_embed_max_size": 9216},
+        model_inputs.auraflow,
+        (128, 128),
+        "AuraFlow, 1024 x 1024, batch 2, 6 of 36 layers",
+        {"caption_projection_dim": 512, "pos_embed_max_size": 64},
+    ),
+    "pixart": Denoiser(
+        "PixArtTransformer2DModel",
+        {"num_layers": 14, "caption_channels": 4096, "use_additional_conditions": False},
+        model_inputs.pixart,
+        (128, 128),
+        "PixArt-Sigma, 1024 x 1024, batch 2, padded prompt, 14 of 28 layers",
+        {"cross_attention_dim": 144},
+    ),
+    "ltx": Denoiser(
+        "LTXVideoTransformer3DModel",
+        {"num_layers": 6},
+        model_inputs.ltx,
+        (21, 16, 22),
+        "LTX-Video, 161 frames of 704 x 512, batch 2, padded prompt, 6 of 28 layers",
+        {"cross_attention_dim": 128},
     ),
 }

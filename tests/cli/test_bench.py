@@ -86,6 +86,7 @@ def test_mask_cost_and_host_time(measure, section, against):
 @pytest.mark.parametrize(
     ("section", "name"),
     [("step", name) for name in ("sd15", "sdxl", "sd35", "flux", "cogvideox", "wan", "qwen-image", "flux2")]
+    + [("step", name) for name in ("chroma", "auraflow", "pixart", "ltx")]
     + [("lora", name) for name in SECTIONS["lora"].usual]
     + [("compiled", "cogvideox")],
 )
@@ -125,6 +126,10 @@ def test_one_model_serves_every_measurement_and_stays_stock(measure, device):
         ("wan", "wan-1.3b"),
         ("qwen-image", Shape(1, 24, 4224, 4224, 128)),
         ("flux2", Shape(1, 48, 4608, 4608, 128)),
+        ("chroma", "flux-joint"),
+        ("auraflow", Shape(2, 12, 4360, 4360, 256)),
+        ("pixart", "pixart-self-d72"),
+        ("ltx", Shape(2, 32, 7392, 7392, 64)),
     ],
 )
 def test_models_have_their_real_size(monkeypatch, name, shape):

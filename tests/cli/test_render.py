@@ -80,7 +80,7 @@ def test_bars_start_at_zero(results):
     results.records[flux] = results.records[flux] | {"speedup": 0.625}
     bars = ElementTree.fromstring(render.chart(results)).findall("{*}rect[@x]")
     widths = sorted(float(bar.get("width")) for bar in bars)
-    assert len(bars) == 14 and widths[1] == pytest.approx(2 * widths[0], abs=0.2)
+    assert len(bars) == 18 and widths[1] == pytest.approx(2 * widths[0], abs=0.2)
 
 
 def test_the_published_figures_are_the_measured_ones():
