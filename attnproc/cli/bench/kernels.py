@@ -33,8 +33,8 @@ def measure_passes(
 ) -> dict[str, Any]:
     """The forward pass, or both passes, beside one of torch's kernels."""
     inputs = shape.draw(watch.device, dtype)
-    ours = _passes(partial(attention, mask=inputs.mask, backend=backend, tolerance=tolerance), inputs, backward)
-    theirs = _passes(heads_last(_rival(against, inputs)), inputs, backward)
+    ours = passes(partial(attention, mask=inputs.mask, backend=backend, tolerance=tolerance), inputs, backward)
+    theirs = passes(heads_last(_rival(against, inputs)), inputs, backward)
     exact = exact_head(inputs, backward)
     try:
         their_error = head_error(theirs(), exact)
@@ -82,7 +82,7 @@ def measure_cpu(shape: Shape, dtype: torch.dtype, against: str, watch: Stopwatch
     return measure_passes(shape, dtype, against, on_cpu, backward=False) | {"threads": torch.get_num_threads()}
 
 
-def _passes(attend: Attend, inputs: Inputs, backward: bool) -> Call:
+def passes(attend: Attend, inputs: Inputs, backward: bool) -> Call:
     def forward() -> Sequence[Tensor]:
         return [attend(inputs.q, inputs.k, inputs.v)]
 
