@@ -1,0 +1,1 @@
+"""A survey of the attention calls of every diffusers denoiser."""

@@ -1,0 +1,91 @@
+"""Which classes of diffusers denoise, and the attention calls of each."""
+
+import contextlib
+import itertools
+import traceback
+from collections import Counter
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import diffusers
+import torch
+from torch.nn.attention import flex_attention
+
+from attnproc.cli.common import one_line
+from attnproc.integrations.diffusers_private import kept_in_float32
+from benchmarks.denoisers import kinds
+from benchmarks.denoisers.kinds import Calls, Kind
+from benchmarks.denoisers.recipes import NOT_DENOISERS, NOT_RECORDED, RECIPES
+from benchmarks.denoisers.recorder import Recorder
+
+_OTHER_PACKAGES = {"autoencoders", "controlnets", "condition_embedders", "latent_upscaler"}
+
+
+def exported_denoisers() -> list[str]:
+    """Every model that is not known to be something else, so that a new release's are not overlooked."""
+    others = set(itertools.chain(*NOT_DENOISERS.values()))
+    exported = {name: getattr(diffusers, name) for name in dir(diffusers) if _may_be_a_model(name)}
+    return [
+        name
+        for name, cls in exported.items()
+        if isinstance(cls, type)
+        and issubclass(cls, diffusers.ModelMixin)
+        and _OTHER_PACKAGES.isdisjoint(cls.__module__.split("."))
+        and name not in others
+    ]
+
+
+def _may_be_a_model(name: str) -> bool:
+    """Importing every pipeline is slow, and some of them need other libraries."""
+    return name[0].isupper() and name != "ModelMixin" and not any(word in name for word in ("Pipeline", "Blocks"))
+
+
+def build(name: str) -> Any:
+    cls = getattr(diffusers, name)
+    with torch.device("meta"):
+        model = cls(**RECIPES[name].config)
+    in_float32 = kept_in_float32(model)
+    for path, module in model.named_modules():
+        for own, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
+            if tensor.dtype == torch.float32 and in_float32.isdisjoint((*path.split("."), own)):
+                tensor.data = tensor.data.bfloat16()
+    return model.eval()
+
+
+@torch.no_grad()
+def calls_of(name: str) -> Counter[Kind]:
+    model = build(name)
+    with (
+        # Neither of these takes the meta device. attnproc leaves calls of FlexAttention alone, so they are not noted.
+        mock.patch.object(torch, "autocast", lambda *args, **kwargs: contextlib.nullcontext()),
+        mock.patch.object(flex_attention, "flex_attention", lambda query, **others: torch.empty_like(query)),
+        Recorder() as recorder,
+    ):
+        model(**RECIPES[name].arguments(model))
+    return recorder.calls
+
+
+def record(names: list[str], path: Path) -> int:
+    """The exit status is 1 if a model has no recipe, or fails on the one that it has."""
+    path.touch()  # A path that cannot be written should fail now.
+    calls: Calls = {}
+    left_out = {name: reason for name, reason in NOT_RECORDED.items() if name in names}
+    failures = {name: "has no recipe" for name in names if name not in RECIPES and name not in left_out}
+    for name in filter(RECIPES.__contains__, names):
+        try:
+            found = calls_of(name)
+        except Exception as error:
+            traceback.print_exc()
+            failures[name] = one_line(error)
+            continue
+        print(name, *(f"{count:5} of {kind}" for kind, count in found.items()), sep="\n", flush=True)
+        if not found:
+            left_out[name] = "runs, and makes no call of SDPA"
+        for kind, count in found.items():
+            calls.setdefault(kind, {})[name] = count
+    for name, reason in (left_out | failures).items():
+        print(f"Left out: {name}: {reason}")
+    header = {"diffusers": diffusers.__version__, "denoisers": len(names), "left_out": left_out | failures}
+    kinds.write(path, header, [{"kind": kind.as_json(), "models": models} for kind, models in calls.items()])
+    return int(bool(failures))
