@@ -3,6 +3,7 @@
 python -m tests.compile_matrix [TARGET ...]
 """
 
+import itertools
 import multiprocessing
 import os
 import re
@@ -58,11 +59,14 @@ HOPPER = [
     Problem(BF16, 128, 128, training=True),
     Problem(BF16, 128, 128, torch.bool, training=True),
     Problem(FP16, 72, 48, training=True),
+    Problem(FP16, 64, 64, torch.bool, mask_by_query=True),
+    Problem(BF16, 128, 128, FP32, mask_by_query=True, prescaled=True),
+    Problem(FP16, 256, 256),
 ]
 HOPPER_TALL = [
     Problem(BF16, 64, 64),
-    Problem(BF16, 128, 128, torch.bool),
-    Problem(FP16, 40, 40, torch.bool, training=True),
+    Problem(BF16, 128, 128),
+    Problem(FP16, 40, 40, training=True),
 ]
 
 # What the benchmark's SD 1.5, SDXL, SD3, Flux and Wan shapes compile. On a tuned card these must not spill.
@@ -117,7 +121,7 @@ def check_variant(variant, card):
         assert cuda_driver.parameter_sizes(compiled) == [*sizes, 8, 8], f"{compiled.name}: unknown calling convention"
         assert not compiled.metadata.global_scratch_size
         assert getattr(compiled.metadata, "tmem_size", None) in (None, *range(513)), "too much tensor memory"
-    if compiled.name == "mma_forward":
+    if compiled.name in ("mma_forward", "hopper_forward"):
         assert_warps_may_part(compiled)
     if compiled.name.startswith("mma_"):
         assert "mma.sync" in compiled.asm["ptx"], f"{compiled.name} does not use the tensor cores"
@@ -128,9 +132,13 @@ def check_variant(variant, card):
 def assert_warps_may_part(compiled):
     """Only the warps that voted so take the careful branch, so a barrier in it would put a block out of step."""
     blocks = re.split(r"^\$L__BB\w+:|\bbra\b", compiled.asm["ptx"], flags=re.MULTILINE)
-    if any("vote.sync" in block for block in blocks):
+    branches = [following for block, following in itertools.pairwise(blocks) if "vote.sync" in block]
+    if branches and compiled.name == "mma_forward":
         (careful,) = (block for block in blocks if "mma.sync" in block and "shfl.sync" in block)
-        assert not re.search(r"\bbar(rier)?\.(cta\.)?sync", careful), "a barrier lies in a branch where warps differ"
+        branches = [careful]
+    for branch in branches:
+        assert "shfl.sync" in branch, "this is not the branch that finds a new maximum"
+        assert not re.search(r"\bbar(rier)?\.(cta\.)?sync", branch), "a barrier lies in a branch where warps differ"
 
 
 def ptxas_notes(compiled):

@@ -96,12 +96,13 @@ def out_of_scope(case):
         return "Triton's interpreter is wrong in bfloat16"
     if case.backend == "triton" and case.q.dtype == torch.float32 and dim > 256 and ARCHITECTURE in (86, 89, 120):
         return "float32 above head dim 256 does not fit 99 KB of shared memory"
-    if widest := {"hopper": 128, "mma": 160}.get(case.backend):
+    if widest := {"hopper": 256, "mma": 160}.get(case.backend):
+        is_biased = case.mask is not None and case.mask.dtype != torch.bool
         if max(dim, v_dim) > widest or dim % 8 or v_dim % 8:
             return f"these kernels take head dims that are multiples of 8, up to {widest}"
-        if case.causal or (case.scale is not None and case.scale <= 0):
+        if case.causal or (case.scale is not None and case.scale <= 0 and not is_biased):
             return "these kernels take neither causal attention nor a scale of zero or less"
-        if case.mask is not None and (case.mask.dtype != torch.bool or math.prod(case.mask.shape[-3:-1]) > 1):
+        if case.backend == "mma" and case.mask is not None and (is_biased or math.prod(case.mask.shape[-3:-1]) > 1):
             return "these kernels take only bool key masks"
     return None
 

@@ -1,6 +1,5 @@
 """Attention's backends, fastest first, and the choice among them."""
 
-import functools
 from collections.abc import Collection, Iterator
 
 import torch
@@ -13,11 +12,11 @@ from attnproc.runtime import choosing, triton_support
 from attnproc.runtime.choosing import Backend, Choice
 from attnproc_kernels.attention.hopper import tuning as hopper_tuning
 from attnproc_kernels.attention.mma import tuning as mma_tuning
-from attnproc_kernels.attention.problem import FEW_KEYS, Kernels, Problem
+from attnproc_kernels.attention.problem import Kernels, Problem
 from attnproc_kernels.runtime import cards
 
 MAX_DIM = 512
-HOPPER_MAX_DIM = 128
+HOPPER_MAX_DIM = 256
 TURING, HOPPER = 75, 90
 CHUNKED_IS_FASTER = "is slower than chunked math in float32 above head dim 128"
 UNTUNED = (
@@ -56,12 +55,18 @@ def _gluon_refusals(architectures: Collection[int], max_dim: int, call: Call) ->
         yield f"needs head dims that are multiples of 8, not {problem.dim} and {problem.v_dim}"
     if problem.causal:
         yield "has no causal mask"
-    if problem.prescaled or problem.mask_by_query or problem.mask_by_head:
+
+
+def _hopper_refusals(call: Call) -> Iterator[str]:
+    yield from _gluon_refusals([HOPPER], HOPPER_MAX_DIM, call)
+    if call.problem.prescaled and not call.problem.biased:
+        yield "needs a positive scale"
+
+
+def _mma_refusals(call: Call) -> Iterator[str]:
+    yield from _gluon_refusals(mma_tuning.TABLES, max(mma_tuning.WIDTHS), call)
+    if not call.problem.masks_keys_at_most:
         yield "needs a positive scale, and no mask but a bool one of shape [batch, 1, 1, keys]"
-
-
-_hopper_refusals = functools.partial(_gluon_refusals, [HOPPER], HOPPER_MAX_DIM)
-_mma_refusals = functools.partial(_gluon_refusals, mma_tuning.TABLES, max(mma_tuning.WIDTHS))
 
 
 def _hopper_variant(call: Call) -> tuple[Problem, torch.device, bool]:
@@ -115,8 +120,8 @@ def passed_over(backend: Backend[Call], call: Call) -> Iterator[str]:
     """Why "auto" leaves a backend that could serve the call."""
     if triton_support.interpreting():
         yield 'Triton\'s interpreter is slow, so it serves only backend="triton"'
-    elif backend.name == "hopper" and call.problem.few_keys:
-        yield f"is slower than the portable kernels over {FEW_KEYS} keys or fewer"
+    elif backend.name == "hopper" and (where := hopper_tuning.loses_to_portable(call.problem, call.q_shape)):
+        yield f"is slower than the portable kernels {where}"
     elif call.problem.wide_float32:
         yield CHUNKED_IS_FASTER
 

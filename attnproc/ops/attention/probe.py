@@ -40,10 +40,11 @@ def check_at_size(kernels: Kernels, call: Call) -> None:
 def _awkward_input(
     problem: Problem, scale: float, small: bool, square: bool
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor | None]:
-    """Ragged tiles, grouped heads, a hole in the mask and one huge score, as float32 values that `dtype` holds."""
+    """Ragged tiles, grouped heads, each kind of mask tile and huge scores, as float32 values that `dtype` holds."""
     # The interpreter takes milliseconds a tile. On a GPU, 645 keys go once around the longest ring of buffers.
     batch, queries, keys = (1, 19, FEW_KEYS + 3) if small else (2, 197, 645 if problem.dim <= 128 else 165)
     keys = queries if square else 77 if problem.few_keys else keys
+    winner = 100 if 128 < keys < 256 else 200 if keys >= 256 else 3  # Where no kernel starts, if there is room.
     random = generator()
 
     def draw(*shape: int) -> Tensor:
@@ -52,16 +53,17 @@ def _awkward_input(
     q, d_out = draw(batch, queries, 2, problem.dim), draw(batch, queries, 2, problem.v_dim)
     k, v = draw(batch, keys, 1, problem.dim), draw(batch, keys, 1, problem.v_dim)
     if problem.dim > 1:
-        # Key 3 scores 256 above the rest for one query, which takes the Gluon kernels down their careful paths.
-        # That query's dS is all cancellation, so a small dO keeps its rounding from passing for a fault.
+        # One key scores 256 above the rest for a query of the first head, and 16 for one of the second. That takes the
+        # Gluon kernels down their careful paths. Those queries' dS is all cancellation, so a small dO keeps its
+        # rounding from passing for a fault.
         q[0, ..., 0], k[0, ..., 0] = 0, 0
-        q[0, 7, 0, 0], k[0, 3, 0, 0] = 16 / scale, 16
-        d_out[0, 7, 0] /= 64
+        q[0, 7, :, 0], k[0, winner, 0, 0] = torch.tensor([16 / scale, 1 / scale], device="cpu"), 16
+        d_out[0, 7] /= 64
     mask = None
     if problem.mask_dtype is not None:
         bias = draw(batch, 2 if problem.mask_by_head else 1, queries if problem.mask_by_query else 1, keys)
-        bias[..., 3], bias[..., 40:50] = 0, -torch.inf
-        bias[..., 128:256] = 0
+        bias[..., 40:50], bias[..., 128:256], bias[..., 256:384], bias[..., 384:512] = -torch.inf, 0, -torch.inf, 0.5
+        bias[..., winner] = 0
         mask = bias > -1 if problem.mask_dtype == torch.bool else bias.to(problem.mask_dtype)
     q, k, v, d_out = (x.to(problem.dtype).float() for x in (q, k, v, d_out))
     return q, k, v, d_out, mask

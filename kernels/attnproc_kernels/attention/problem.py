@@ -28,8 +28,13 @@ Backward = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor | None, Tensor, Tens
 """(d_out, q, k, v, mask, out, stats) -> (dq, dk, dv)"""
 
 
+def span_bits(keys: int, tile: int, most_spans: int = MOST_SPANS) -> int:
+    """A span of a walk is 2 ** this many tiles."""
+    return ((keys - 1) // (tile * most_spans)).bit_length()
+
+
 def is_prescaled(scale: float, mask: Tensor | None) -> bool:
-    """Whether a score is q.k * scale + mask. If not it is q.k alone, and the scale rides on the exponential."""
+    """Whether a score is fma(q.k, scale, mask). If not it is q.k alone, and the scale rides on the exponential."""
     return scale <= 0 or (mask is not None and mask.dtype != torch.bool)
 
 
@@ -72,6 +77,15 @@ class Problem:
     def vector(self) -> int:
         """Elements in one load: 16 bytes, unless the head dims do not divide into those."""
         return math.gcd(16 // self.dtype.itemsize, self.dim, self.v_dim)
+
+    @property
+    def masks_keys_at_most(self) -> bool:
+        """Whether the scale is positive, and any mask is a bool one of shape [batch, 1, 1, keys]."""
+        return not (self.prescaled or self.mask_by_query or self.mask_by_head)
+
+    @property
+    def biased(self) -> bool:
+        return self.mask_dtype not in (None, torch.bool)
 
     @property
     def wide_float32(self) -> bool:

@@ -21,17 +21,32 @@ def assert_within_limits(label, cases):
     ratios = [error_ratios(case) for case in cases]
     worst = {name: torch.tensor([ratio[name] for ratio in ratios]).max().item() for name in LIMITS}
     print(f"error ratios, {label}:", ", ".join(f"{name} {ratio:.2f}" for name, ratio in worst.items()))
-    limits = dict.fromkeys(LIMITS, 1.25) if cases[0].backend == "mma" else LIMITS
+    limits = dict.fromkeys(LIMITS, 1.25) if cases[0].backend in ("hopper", "mma") else LIMITS
     assert all(worst[name] <= limit for name, limit in limits.items()), ratios
 
 
 @in_half_precision
-@pytest.mark.parametrize(("keys", "dim"), [(2048, 64), (2048, 128), (77, 64)] if ON_GPU else [(150, 64)])
+@pytest.mark.parametrize(("keys", "dim"), [(2048, 64), (2048, 128), (2048, 256), (77, 64)] if ON_GPU else [(150, 64)])
 @pytest.mark.parametrize("sharpness", [0.1, 1, 4, 16, 64])
 def test_random_inputs_from_flat_to_very_sharp(target, keys, dim, sharpness):
     case = target.case(queries=2048, keys=keys, heads=4, dim=dim) if ON_GPU else target.case(keys=keys, dim=dim)
     case.q *= sharpness
     assert_within_limits(f"{target}, {keys} keys, dim {dim}, scores of deviation {sharpness}", [case])
+
+
+@pytest.mark.gpu
+@in_half_precision
+@pytest.mark.parametrize("kind", ["key bias", "regions", "biases"])
+@pytest.mark.parametrize("sharpness", [1, 16])
+def test_masked_inputs(target, kind, sharpness):
+    case, token = target.case(queries=2048, keys=2048, heads=4, dim=128), torch.arange(2048, device=DEVICE)
+    case.q *= sharpness
+    case.mask = {
+        "key bias": (-10000 * ((token >= 60) & (token < 300))).to(target.dtype),
+        "regions": (token[:, None] // 600 == token // 600) | (token < 600),
+        "biases": target.random(2048, 2048),
+    }[kind]
+    assert_within_limits(f"{target}, {kind}, scores of deviation {sharpness}", [case])
 
 
 @pytest.mark.download

@@ -35,7 +35,9 @@ def explain(case, **options):
     [
         ({}, "hopper", None),
         ({"keys": 77}, "triton", "128 keys or fewer"),
-        ({"dim": 160}, "triton", "at most 128, not 160"),
+        ({"dim": 160}, "triton", "a small call above head dim 128"),
+        ({"dim": 256, "heads": 20}, "hopper", None),
+        ({"dim": 264}, "triton", "at most 256, not 264"),
         ({"causal": True}, "triton", "causal"),
         ({"dim": 520}, "chunked", "at most 512, not 520"),
     ],
@@ -148,7 +150,8 @@ def test_fifty_lengths_share_one_variant(backend):
         ((2, 333, 24, 64), False, True),  # SD3's text: one wave instead of two
         ((2, 4096, 10, 64), False, False),  # SDXL: a fourth tall wave would be a third full
         ((1, 4608, 24, 128), False, False),  # Flux
-        ((1, 4608, 24, 128), True, True),
+        ((2, 17776, 48, 64), True, False),
+        ((2, 4360, 12, 256), False, False),  # AuraFlow
         ((2, 4096, 16, 72), False, True),  # PixArt
         ((2, 1024, 8, 80), False, False),  # SD 1.5: one wave either way
     ],

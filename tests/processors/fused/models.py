@@ -131,6 +131,7 @@ def twin_calls(model):
         yield layers
 
 
-# Turing has no float32 kernel, and rightly says so.
-_DUE = ["ignore:.*The kernel needs float16 or bfloat16, not torch.float32"] if ARCHITECTURE == 75 else []
+# Turing has no kernel for float32, for LTX's bias or for AuraFlow's wide heads, and rightly says so.
+_LACKS = ("float16 or bfloat16, not torch.float32", "a positive scale, and no mask but", "a head dim of at most 160")
+_DUE = [f"ignore:.*The kernel needs {lack}" for lack in _LACKS] if ARCHITECTURE == 75 else []
 without_fallbacks = pytest.mark.filterwarnings("error::attnproc.dispatch.FallbackWarning", *_DUE)

@@ -29,7 +29,7 @@ def refusals(call: Call, backend: str, tolerance: float) -> Iterator[str]:
         yield f"it is below {LEAST}"
     if problem.training:
         yield "the call needs a gradient"
-    if problem.causal or problem.prescaled or problem.mask_by_query or problem.mask_by_head:
+    if problem.causal or not problem.masks_keys_at_most:
         yield "it needs a positive scale, and no mask but a bool one of shape [batch, 1, 1, keys]"
     if problem.dim not in DIMS or problem.v_dim != problem.dim:
         yield f"it needs a head dim of 64 or 128 throughout, not {problem.dim} and {problem.v_dim}"

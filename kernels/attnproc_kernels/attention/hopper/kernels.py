@@ -7,14 +7,15 @@ from torch import Tensor
 from triton import cdiv
 from triton.experimental.gluon import language as gl
 
-from attnproc_kernels.attention import key_mask, walk
+from attnproc_kernels.attention import key_mask, mask_survey, walk
 from attnproc_kernels.attention.hopper import tuning
 from attnproc_kernels.attention.hopper.backward import hopper_backward
 from attnproc_kernels.attention.hopper.forward import hopper_forward
 from attnproc_kernels.attention.hopper.pipeline import registers_at_launch
 from attnproc_kernels.attention.hopper.row_terms import TERMS_A_BLOCK, TermsLayout, pack_row_terms
 from attnproc_kernels.attention.hopper.tile import ROWS, Config, Layout
-from attnproc_kernels.attention.problem import LOG2_E, Backward, Forward, Problem
+from attnproc_kernels.attention.portable.kernels import PortableKernels
+from attnproc_kernels.attention.problem import LOG2_E, Backward, Forward, Problem, score_unit
 from attnproc_kernels.attention.tolerance.routes import EXACT, LISTED, RouteLaunch
 from attnproc_kernels.runtime.launch import (
     Card,
@@ -27,18 +28,22 @@ from attnproc_kernels.runtime.launch import (
 )
 
 # Triton's hash of a kernel depends on which helpers were hashed before. Without a fixed order its disk cache misses.
-for _kernel in (hopper_forward, hopper_backward, pack_row_terms):
+for _kernel in (hopper_forward, hopper_backward, pack_row_terms, mask_survey.survey_tiles, mask_survey.list_seen_tiles):
     getattr(_kernel, "cache_key", None)
 
 
 def _config(problem: Problem, tiles: tuning.Tiles) -> Config:
+    width, v_width = tuning.widths(problem)
     return Config(
         **tiles._asdict(),
         dim=problem.dim,
-        width=tuning.padded(problem.dim),
+        width=width,
         v_dim=problem.v_dim,
-        v_width=tuning.padded(problem.v_dim),
+        v_width=v_width,
+        float16=problem.dtype == torch.float16,
         masked=problem.mask_dtype is not None,
+        mask_by_query=problem.mask_by_query,
+        biased=problem.biased,
         training=problem.training,
     )
 
@@ -51,13 +56,16 @@ def _descriptors(dtype: torch.dtype, config: Config) -> list[Descriptor]:
 
 
 def _forward_variant(problem: Problem, tall_tiles: bool, route: int | None = None) -> Variant:
-    config = replace(_config(problem, tuning.tiles(problem, False, tall_tiles)), route=route or 0)
+    config = _config(problem, tuning.tiles(problem, False, tall_tiles))
+    # Under a tolerance the statistics serve only to add the stand-ins, for which the rounded sums are the right ones.
+    config = replace(config, route=route or 0, exact_sums=problem.training and route is None)
     tensors = (
         *_descriptors(problem.dtype, config),
-        key_mask.WORDS if config.masked else None,
+        None if problem.mask_dtype is None else mask_survey.LEVELS,
+        None if problem.mask_dtype is None else mask_survey.entries_type(problem.mask_dtype),
+        walk.LISTS if route == LISTED or problem.mask_by_query else None,
         Pointer(torch.float32) if config.training else None,
         None if route is None else Pointer(torch.int32),
-        walk.LISTS if route == LISTED else None,
     )
     return Variant(hopper_forward, tensors, Layout, config, registers=registers_at_launch(config.groups))
 
@@ -74,26 +82,31 @@ class HopperKernels:
     def __init__(self, problem: Problem, card: Card, tall_tiles: bool = False) -> None:
         self.problem, self.card, self.tall_tiles = problem, card, tall_tiles
         self.variants = {"forward": first_that_fits([_forward_variant(problem, tall_tiles)], card)}
-        if problem.training:
+        self.variants |= mask_survey.variants(problem)
+        self.portable = None
+        if problem.training and not tuning.has_backward(problem):
+            self.portable = PortableKernels(problem, card, backward_only=True)
+            self.variants |= self.portable.variants
+        elif problem.training:
             self.variants["backward"] = backward = first_that_fits([_backward_variant(problem)], card)
             tensors = (*[Pointer(problem.dtype, 8)] * 2, Pointer(torch.float32), Pointer(torch.float32, 4))
             self.variants["terms"] = Variant(pack_row_terms, tensors, TermsLayout, backward.config, vector=8)
-        if problem.mask_dtype is not None:
-            self.variants["mask"] = key_mask.PACKING
+            if problem.mask_dtype is not None:
+                self.variants["mask"] = key_mask.PACKING
 
     def bind_forward(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) -> Forward:
         batch, queries, heads, _ = q.shape
         variant, training = self.variants["forward"], self.problem.training
         out_shape = (batch, queries, heads, v.shape[3])
         layout = _layout(q, k, mask, scale, variant.config)
-        programs = min(layout.tiles, self.card.multiprocessors)
+        programs = layout.tiles if self.problem.mask_by_query else min(layout.tiles, self.card.multiprocessors)
         launch = variant.bind(q.device, programs, layout, _by_head(q, k, v, _contiguous(out_shape, q.dtype)))
-        new_out, pack = allocator(q, out_shape), key_mask.bind(mask, k)
+        new_out, survey = allocator(q, out_shape), mask_survey.bind(self.problem, mask, k.shape[1])
 
         def forward(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
             out = new_out(q)
             stats = q.new_empty((2, batch, heads, queries), dtype=torch.float32) if training else None
-            launch(q, k, v, out, pack(mask), stats, None, None)
+            launch(q, k, v, out, *survey(mask), stats, None)
             return out, stats
 
         return forward
@@ -101,6 +114,8 @@ class HopperKernels:
     def bind_backward(
         self, d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float
     ) -> Backward:
+        if self.portable is not None:
+            return self.portable.bind_backward(d_out, q, k, v, mask, scale)
         batch, queries, heads, _ = q.shape
         variant = self.variants["backward"]
         layout = _layout(q, k, mask, scale, variant.config)
@@ -132,6 +147,7 @@ class HopperRoutes:
     """The forward kernel under a tolerance. 8-bit products do not pay on this card."""
 
     def __init__(self, problem: Problem, card: Card, tall_tiles: bool) -> None:
+        self.problem = problem
         listed = replace(problem, mask_dtype=None, training=True)  # It leaves statistics, as for a backward pass.
         self.variants = {
             EXACT: first_that_fits([_forward_variant(problem, tall_tiles, EXACT)], card),
@@ -142,7 +158,8 @@ class HopperRoutes:
         variant = self.variants[route]
         layout = _layout(q, k, mask, scale, variant.config)
         launch = variant.bind(q.device, layout.tiles, layout, _by_head(q, k, v, _contiguous(q.shape, q.dtype)))
-        return lambda x: launch(x.q, x.k, x.v, x.out, x.words, x.stats, x.routes, x.lists)
+        survey = mask_survey.bind(self.problem, mask, k.shape[1])
+        return lambda x: launch(x.q, x.k, x.v, x.out, *survey(x.mask)._replace(lists=x.lists), x.stats, x.routes)
 
 
 def _contiguous(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -168,8 +185,9 @@ def _layout(q: Tensor, k: Tensor, mask: Tensor | None, scale: float, config: Con
         keys=k.shape[1],
         tiles=_tiles(q, config),
         key_tiles=_tiles(k, config),
+        planes=mask_survey.Planes.of(mask),
         mask_stride=key_mask.words_apart(mask, k.shape[1]),
         all_heads=batch * heads,
         scale=scale,
-        exponent=scale * LOG2_E,
+        exponent=score_unit(scale, mask) * LOG2_E,
     )

@@ -8,6 +8,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
 
+from attnproc_kernels.attention.half_sums import add_halves, widen
 from attnproc_kernels.attention.hopper.tile import ROWS, accumulator, as_operand
 
 SHARES = gl.constexpr(8)
@@ -21,24 +22,17 @@ def shares_of(weights):
 
 
 @gluon.jit
-def _add_halves(x):
-    """[64, n] to [64, n / 2], two bfloat16 sums an instruction."""
-    left, right = x.reshape([ROWS, 2, x.shape[1] // 2]).permute((0, 2, 1)).split()
-    return gl.inline_asm_elementwise("add.rn.bf16x2 $0, $1, $2;", "=r,r,r", [left, right], x.dtype, True, 2)
-
-
-@gluon.jit
-def _widen(x):
-    """bfloat16 to float32, in two instructions a pair. `.to` takes three or four."""
-    return gl.inline_asm_elementwise(
-        "shl.b32 $0, $2, 16; and.b32 $1, $2, 0xffff0000;", "=r,=r,r", [x], gl.float32, True, 2
-    )
+def peaks_of(weights):
+    """The largest weight of each share. As integers, one instruction compares three."""
+    bits = weights.to(gl.int32, bitcast=True).reshape([ROWS, weights.shape[1] // SHARES, SHARES])
+    return gl.max(bits, 1).to(gl.float32, bitcast=True)
 
 
 @gluon.jit
 def add_rounded(shares, weights):
-    """Adding in fours first is cheaper than widening every weight. In eights, its rounding would show in sharp rows."""
-    return shares + shares_of(_widen(_add_halves(_add_halves(weights))))
+    """Adding in 16 bits first is cheaper than widening every weight. One more step, and its rounding would show."""
+    pairs = add_halves(weights)
+    return shares + shares_of(widen(add_halves(pairs) if weights.dtype == gl.bfloat16 else pairs))
 
 
 @gluon.jit

@@ -7,6 +7,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
 
+from attnproc_kernels.attention.mask_survey import Planes
+
 ROWS = gl.constexpr(64)
 """What one wgmma computes, and so what one warpgroup holds."""
 
@@ -23,8 +25,13 @@ class Config:
     width: int
     v_dim: int
     v_width: int
+    float16: bool
     masked: bool
     training: bool
+    mask_by_query: bool = False
+    biased: bool = False  # the mask is added
+    exact_sums: bool = False  # the statistics hold the sum of the weights before rounding
+    out_by_q: bool = False  # the output leaves through the queries' buffer, since there is no room for another
     sum_by_product: bool = False  # the tensor cores add up the forward pass's weights
     route: int = 0  # where the forward kernel is given routes, that of the heads which it computes
 
@@ -36,7 +43,8 @@ class Layout(NamedTuple):
     keys: int
     tiles: int  # of queries, in all heads
     key_tiles: int  # likewise; the backward pass has them too
-    mask_stride: int  # words of key bits from one sample to the next
+    planes: Planes  # of the forward pass's mask
+    mask_stride: int  # of the backward pass's: words of key bits from one sample to the next
     all_heads: int  # batch x heads
     scale: float
     exponent: float
@@ -71,9 +79,9 @@ def start_product(held, streamed, DIM: gl.constexpr):
     CHANNELS: gl.constexpr = (DIM + 15) // 16 * 16
     result = zeros(streamed.shape[0])
     # Slices must be powers of two: one for each bit of CHANNELS.
-    for bit in gl.static_range(4):
-        if CHANNELS & (128 >> bit):
-            result = _add_product(result, held, streamed, CHANNELS & -(256 >> bit), 128 >> bit)
+    for bit in gl.static_range(5):
+        if CHANNELS & (256 >> bit):
+            result = _add_product(result, held, streamed, CHANNELS & -(512 >> bit), 256 >> bit)
     return result
 
 
@@ -92,6 +100,11 @@ def row_indices(first, COLUMNS: gl.constexpr):
 def by_row(values, tile):
     """One value a row, ready to broadcast against `tile`."""
     return gl.convert_layout(values, gl.SliceLayout(1, tile.type.layout))[:, None]
+
+
+@gluon.jit
+def times(tile, factors):
+    return tile * by_row(factors, tile)
 
 
 @gluon.jit

@@ -22,6 +22,7 @@ from attnproc_kernels.attention.mma import eight_bits, pieces, row_sums, stream
 from attnproc_kernels.attention.mma.tile import accumulator, is_whole_turn, place, row_indices, zeros
 from attnproc_kernels.attention.portable.tile import row_offsets, second_plane
 from attnproc_kernels.attention.softmax import finite_or_zero, normalisers, relative_weights
+from attnproc_kernels.attention.votes import reached_in_warp
 
 # Of a row's sum. Beyond it, the factor that would bring the sum down to a later reference could underflow to zero.
 _RANGE = gl.constexpr(2.0**100)
@@ -112,7 +113,7 @@ def _weigh_quickly(sums, s, turn, C: gl.constexpr):
 def _weigh_on_trial(sums, s, turn, C: gl.constexpr):
     whole = is_whole(s.words, s.layout, s.batch, turn * C.columns, C) if s.visit is None else turn > 0
     tried, weights = _weigh_quickly(sums, s, turn, C)
-    if row_sums.overflowed_in_warp(tried.totals) | (not whole):
+    if reached_in_warp(tried.totals.rounded, float("inf")) | (not whole):
         tried, weights = _weigh_carefully(sums, s, turn, C)
     return tried, weights
 

@@ -114,7 +114,8 @@ class MmaRoutes:
         chosen, (batch, queries, heads, _) = self.variants[route], q.shape
         programs = batch * heads * cdiv(queries, chosen.config.rows)
         launch = chosen.bind(q.device, programs, _layout(q, q, k, v, mask, scale))
-        return lambda x: launch(x.q, x.k, x.v, x.words, x.out, x.stats, x.routes, x.lists, x.grid)
+        pack = key_mask.bind(mask, k)
+        return lambda x: launch(x.q, x.k, x.v, pack(x.mask), x.out, x.stats, x.routes, x.lists, x.grid)
 
 
 def _route_variant(route: int, problem: Problem, architecture: int, skipping: bool) -> Variant:

@@ -16,9 +16,9 @@ from attnproc_kernels.runtime.launch import Card, Offset, Pointer, Strides, Vari
 
 
 class PortableKernels:
-    def __init__(self, problem: Problem, card: Card, few_key_tiles: bool = False) -> None:
+    def __init__(self, problem: Problem, card: Card, few_key_tiles: bool = False, backward_only: bool = False) -> None:
         self.problem, self.card, self.few_key_tiles = problem, card, few_key_tiles
-        self.variants = {"forward": first_that_fits(self._candidates("forward"), card)}
+        self.variants = {} if backward_only else {"forward": first_that_fits(self._candidates("forward"), card)}
         if problem.training:
             self.variants["dq"] = first_that_fits(self._candidates("dq"), card)
             self.variants["dkv"] = first_that_fits(self._candidates("dkv"), card)

@@ -93,7 +93,7 @@ def masked(scores, mask, layout, batch, head, queries, keys, C: tl.constexpr, ED
 
     Only an EDGE tile can reach past the last key or across the causal diagonal.
     """
-    if C.prescaled:
+    if C.prescaled and (mask is None or mask.dtype.element_ty == tl.int1):
         scores *= layout.scale
     if mask is not None:
         pointers = head_of(mask, layout.mask, batch, head) + keys.to(tl.int64) * layout.mask.key
@@ -105,7 +105,7 @@ def masked(scores, mask, layout, batch, head, queries, keys, C: tl.constexpr, ED
         if mask.dtype.element_ty == tl.int1:
             scores = tl.where(entries, scores, float("-inf"))
         else:
-            scores += entries.to(tl.float32)
+            scores = tl.fma(scores, layout.scale, entries.to(tl.float32))
     if EDGE:
         visible = keys < layout.keys
         if C.causal:

@@ -5,7 +5,6 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from attnproc_kernels.attention import key_mask
 from attnproc_kernels.attention.problem import Problem
 from attnproc_kernels.attention.tolerance.planner import Plan, Planner, Prices, new_by_head
 from attnproc_kernels.attention.tolerance.routes import EXACT, ROUNDED, Operands, Routes
@@ -25,13 +24,12 @@ class TolerantKernels:
 
     def bind(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, tolerance: float) -> Run:
         planner = Planner(self.plan_variants, self.rules, (q, k, v, mask), scale, tolerance)
-        exact, pack = self.routes.bind(EXACT, q, k, v, mask, scale), key_mask.bind(mask, k)
+        exact = self.routes.bind(EXACT, q, k, v, mask, scale)
         approximate = (self._bind_skipping if self.skips else self._bind_rounding)(planner, q, k, v, mask, scale)
 
         def run(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> tuple[Tensor, Plan]:
-            words = pack(mask)
-            out, plan = approximate(q, k, v, mask, words)
-            exact(Operands(q, k, v, out, plan.chosen.routes, words))
+            out, plan = approximate(q, k, v, mask)
+            exact(Operands(q, k, v, out, plan.chosen.routes, mask))
             return out, plan
 
         return run
@@ -41,10 +39,10 @@ class TolerantKernels:
     ) -> Callable[..., tuple[Tensor, Plan]]:
         rounded = self.routes.bind(ROUNDED, q, k, v, mask, scale)
 
-        def run(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, words: Tensor | None) -> tuple[Tensor, Plan]:
+        def run(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> tuple[Tensor, Plan]:
             k8, grid, prices = planner.round(q, k, v, mask)
             chosen, out = planner.cut(None, Prices(), prices), q.new_empty(q.shape)
-            rounded(Operands(q, k8, v, out, chosen.routes, words, grid=grid))
+            rounded(Operands(q, k8, v, out, chosen.routes, mask, grid=grid))
             return out, Plan(chosen, None, grid)
 
         return run
@@ -57,7 +55,7 @@ class TolerantKernels:
         listed = (route for route in self.routes.variants if route != EXACT)
         walks = {route: self.routes.bind(route, sorted_q, sorted_k, sorted_k, None, scale) for route in listed}
 
-        def run(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, words: Tensor | None) -> tuple[Tensor, Plan]:
+        def run(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> tuple[Tensor, Plan]:
             # The order of these lines bounds the memory: no more than four tensors of k's size exist at once.
             ranking, k, v = planner.rank(q, k, v, mask)
             of_cuts = planner.price_cuts(q, ranking, k, v)

@@ -22,7 +22,7 @@ class Operands(NamedTuple):
     v: Tensor
     out: Tensor
     routes: Tensor
-    words: Tensor | None = None
+    mask: Tensor | None = None
     stats: Tensor | None = None
     lists: Tensor | None = None
     grid: Tensor | None = None

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from attnproc_kernels.attention.problem import MOST_SPANS
+from attnproc_kernels.attention.problem import MOST_SPANS, span_bits
 
 
 @dataclass(frozen=True)
@@ -48,5 +48,4 @@ class Rules:
     most_kept: float = 0.85  # Beyond this share of the tiles the exact kernel is as fast.
 
     def span_bits(self, keys: int) -> int:
-        """A span is 2 ** this many tiles."""
-        return ((keys - 1) // (self.tile * self.most_spans)).bit_length()
+        return span_bits(keys, self.tile, self.most_spans)

@@ -137,6 +137,46 @@ def test_key_masks_with_holes_hide_any_score(target, masked_score):
     check(case.but(grads=()))
 
 
+def regions(queries, keys):
+    """Two samples' masks with tiles that are empty, full and mixed, and whole tiles of queries that see nothing."""
+    rows, columns = torch.arange(queries, device=DEVICE)[:, None], torch.arange(keys, device=DEVICE)
+    blocks = (rows // 300 == columns // 300) | (columns < 140)
+    padded = ((rows < 40) | (rows >= 384)) & ((columns < 40) | (columns >= 512))
+    return torch.stack([blocks, padded])[:, None]
+
+
+@pytest.mark.gpu
+@in_half_precision
+@pytest.mark.parametrize("spelling", ["bool", "-inf", "zeros and ones"])
+@pytest.mark.parametrize("dim", [64, 128, 256])
+def test_a_mask_of_regions(target, spelling, dim):
+    keep = regions(1000, 900)
+    mask = keep.to(target.dtype) if spelling == "zeros and ones" else spelled(keep, spelling, target.dtype)
+    case = target.case(2, 1000, 900, heads=12, kv_heads=4, dim=dim, mask=mask)
+    case.k[:, 650] *= 60  # Some tiles are redone, each by its own list.
+    check(case)
+
+
+@pytest.mark.gpu
+@once_a_backend
+@pytest.mark.parametrize("spelling", ["bool", "-inf"])
+@pytest.mark.parametrize("seen", [slice(130, 300), slice(70_000, 70_001), slice(-3, None)], ids=str)
+def test_a_mask_over_more_key_tiles_than_a_list_holds(target, spelling, seen):
+    keep = torch.zeros(130, 140_000, dtype=torch.bool, device=DEVICE)
+    keep[1:, seen] = True
+    keep[:128, 1000:1200] = True
+    check(target.case(queries=130, keys=140_000, mask=spelled(keep, spelling, target.dtype)))
+
+
+@in_half_precision
+def test_a_key_bias_that_is_repeated_for_each_head(target):
+    """As diffusers gives it. Only the first tile of one sample has keys to see."""
+    keep = torch.arange(300, device=DEVICE) < torch.tensor([40, 290], device=DEVICE)[:, None, None, None]
+    mask = spelled(keep, "-10000", target.dtype).repeat(1, 2, 1, 1)
+    mask[0, 1, 0, :20] = 3
+    check(target.case(2, QUERIES if ON_GPU else 9, 300, heads=2, mask=mask))
+
+
 @on(*(target for target in TARGETS if target.dtype != torch.float16))
 @pytest.mark.parametrize("bias", [-1e9, "finfo.min"])
 def test_a_finite_mask_over_a_whole_row_gives_the_mean(target, bias):

@@ -18,6 +18,7 @@ from tests.reference import (
     assert_same_bits,
     both_passes,
     check,
+    in_half_precision,
     on,
     on_every_backend,
     once_a_backend,
@@ -64,6 +65,20 @@ def test_two_hundred_runs_on_a_full_gpu_give_the_same_bits(target, keys, dim):
     case = target.case(2, 1100, keys, heads=12, kv_heads=6, dim=dim)
     first = check(case)
     for _ in range(199):
+        assert_same_bits(run(case), first)
+
+
+@pytest.mark.gpu
+@in_half_precision
+@pytest.mark.parametrize(("dim", "mask"), [(256, None), (128, torch.bool), (128, torch.float32), (64, None)])
+def test_a_hundred_runs_with_masks_and_sharp_rows_give_the_same_bits(target, dim, mask):
+    case = target.case(2, 1100, 1100, heads=12, dim=dim)
+    case.q[:, ::97] *= 10
+    case.k[:, 500] *= 8
+    if mask is not None:
+        case.mask = torch.ones(1100, 1100, dtype=mask, device=DEVICE).tril(200)
+    first = check(case)
+    for _ in range(99):
         assert_same_bits(run(case), first)
 
 

@@ -77,6 +77,34 @@ def test_late_scores_near_the_limits_of_the_weights(target, by):
     check(case)
 
 
+@pytest.mark.gpu
+@in_half_precision
+@pytest.mark.parametrize("by", [8, 11, 40, 86, 90, 93, 120, 128, 135])
+@pytest.mark.parametrize("keys", [slice(1), slice(300, 320)], ids=["one key", "twenty keys"])
+def test_scores_far_above_both_ends_of_the_keys(target, by, keys):
+    """Whichever end a kernel starts from, its reference is too low for some rows of some warps."""
+    case = target.case(keys=700)
+    lift(case, keys, by, queries=slice(None, None, 23))
+    check(case)
+
+
+@pytest.mark.gpu
+@in_half_precision
+@pytest.mark.parametrize("slope", [-0.5, -0.06, 0.06])
+def test_scores_that_outgrow_their_reference_again_and_again(target, slope):
+    case = target.case(keys=2000)
+    steps = torch.arange(2000, device=DEVICE)[:, None] * slope
+    lift(case, slice(None), (steps - steps.min()).to(target.dtype))
+    check(case)
+
+
+@on(*(target for target in TARGETS if target.dtype != torch.float16))
+def test_tiny_values_do_not_underflow(target):
+    case = target.case(grads=())
+    expected = run(case)["out"]
+    assert_rounds_to(run(case.but(v=case.v * 2.0**-90))["out"] * 2.0**90, expected)
+
+
 @on_every_backend
 def test_scores_that_grow_with_every_tile(target):
     case = target.case()
@@ -135,15 +163,16 @@ def test_huge_scores_in_whatever_order_numpy_sums(target, monkeypatch):
 
 @pytest.mark.gpu
 @in_half_precision
-@pytest.mark.parametrize("dim", [64, 128])
+@pytest.mark.parametrize("dim", [64, 128, 256])
 @pytest.mark.parametrize("share", [0, 0.002, 1])
 def test_more_tiles_than_multiprocessors_with_overflow_in_some(target, dim, share):
     """A block works through several tiles, and redoes those whose softmax reference overflowed."""
     case = target.case(batch=3, queries=1000, keys=400, heads=20, dim=dim)
-    lift(case, 390, by=200)
-    case.q[..., 0] *= torch.rand(case.q.shape[:3], device=DEVICE) < share
-    check(case)
-    check(case.but(grads=()))
+    for key in 200, 390:
+        lift(case, key, by=200)
+        case.q[..., 0] *= torch.rand(case.q.shape[:3], device=DEVICE) < share
+        check(case)
+        check(case.but(grads=()))
 
 
 @on_every_backend

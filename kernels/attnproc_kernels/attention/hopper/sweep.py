@@ -1,0 +1,171 @@
+"""One consumer's 64 queries against their keys, with a quick softmax or a careful one.
+
+The softmax subtracts a reference from each score only to keep the exponential in range: any reference gives the same
+result. The careful one keeps a running maximum and subtracts it before scaling, which is right for every input.
+
+The quick one keeps the first turn's maximum, so it needs no more maxima, no rescaling, and only one fma a score.
+
+    bfloat16  has float32's range. The weights start far down in it, so later scores may rise by about 2^180.
+    float16   ends at 2^16, but the weights are float32 until they are rounded. A warp that finds one too large raises
+              its references and shrinks what it has. Scores may rise by about 2^127 a turn.
+
+`is_trustworthy` finds out afterwards whether they rose by more.
+"""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
+
+from attnproc_kernels.attention.hopper import visits
+from attnproc_kernels.attention.hopper.pipeline import matrix, receive, release, uniform
+from attnproc_kernels.attention.hopper.row_sums import SHARES, add_rounded, peaks_of, shares_of, start_adding
+from attnproc_kernels.attention.hopper.tile import as_operand, by_row, start_product, times, zeros
+from attnproc_kernels.attention.softmax import finite_or_zero, normalisers, relative_weights
+from attnproc_kernels.attention.votes import any_in_group, reached_in_warp
+
+# Two of them add up to a finite float16.
+_LARGEST_FLOAT16_WEIGHT = gl.constexpr(2.0**14)
+
+
+class Sums(NamedTuple):
+    """Those of weights are kept in shares until the sweep ends."""
+
+    weighted: Any  # of weight * v
+    rounded: Any  # of the weights as the tensor cores see them
+    exact: Any  # of the weights before rounding, which the backward pass rebuilds
+    reference: Any
+
+
+@gluon.jit
+def _start_scores(s, q, step, C: gl.constexpr):
+    return start_product(q, matrix(s.buffers.k, receive(s.rings.k, step)), C.dim)
+
+
+@gluon.jit
+def first_scores(s, q, visit, step, C: gl.constexpr):
+    if C.masked:
+        key = visits.first_key(visit, 0, C)
+        level = visits.level_at(s, visit, key)
+    scores = warpgroup_mma_wait(0, deps=[_start_scores(s, q, step, C)])
+    release(s.rings.k, step)
+    return visits.masked(scores, s, visit, key, level, C) if C.masked else visits.without_padding(scores, visit, C)
+
+
+@gluon.jit
+def looks_sharp(highest, exponent, GROUP: gl.constexpr):
+    """Whether the first turn's maxima make a quick softmax a bad bet. So does a query that has seen no key yet."""
+    return uniform(any_in_group(gl.abs(highest * exponent) >= 128, GROUP)) != 0
+
+
+@gluon.jit
+def _offset(reference, exponent, C: gl.constexpr):
+    """What a quick softmax subtracts from score * exponent."""
+    return gl.fma(reference, exponent, 0.0 if C.float16 else 60.0)
+
+
+@gluon.jit
+def _weights(scores, reference, exponent, QUICK: gl.constexpr, C: gl.constexpr):
+    if QUICK:
+        return gl.exp2(gl.fma(scores, exponent, -_offset(reference, exponent, C)[:, None]))
+    else:
+        return relative_weights(scores, reference[:, None], exponent)
+
+
+@gluon.jit
+def _within_float16(exact, peaks, sums, exponent, C: gl.constexpr):
+    """(exact, sums), under references that are raised if they have to be. No product may be in flight."""
+    if reached_in_warp(peaks, _LARGEST_FLOAT16_WEIGHT):
+        # Past 2^126 the factor would be flushed to zero, and hide the overflow.
+        octaves = gl.minimum(gl.maximum((gl.max(peaks, 1).to(gl.int32, bitcast=True) >> 23) - 127, 0), 120)
+        raised = sums.reference + gl.convert_layout(octaves, sums.reference.type.layout).to(gl.float32) / exponent
+        shrink = gl.exp2(_offset(sums.reference, exponent, C) - _offset(raised, exponent, C))
+        exact = times(exact, shrink)
+        sums = Sums(times(sums.weighted, shrink), times(sums.rounded, shrink), times(sums.exact, shrink), raised)
+    return exact, sums
+
+
+@gluon.jit
+def sweep(s, q, visit, step, scores, highest, QUICK: gl.constexpr, C: gl.constexpr):
+    """From the first turn's scores and their maxima to the `Sums` of all turns."""
+    BY_PRODUCT: gl.constexpr = QUICK and C.sum_by_product
+    exponent, reference = s.layout.exponent, finite_or_zero(highest)
+    exact = _weights(scores, reference, exponent, QUICK, C)
+    # The compiler drops the peaks, and either sum of weights, where they are not used.
+    sums, peaks = Sums(zeros(C.v_width), zeros(SHARES), shares_of(exact), reference), peaks_of(exact)
+    v_slot, next_key = receive(s.rings.v, step), visits.first_key(visit, 1, C)
+
+    # Each turn starts its scores and the last turn's P V, and does the softmax while P V runs.
+    for turn in range(1, visit.turns):
+        if C.masked:
+            key, next_key = next_key, visits.first_key(visit, turn + 1, C)
+            level = visits.level_at(s, visit, key)
+        if QUICK and C.float16:
+            exact, sums = _within_float16(exact, peaks, sums, exponent, C)
+        weighted, rounded_sum, exact_sum, reference = sums
+        # Rounded here and not in the turn before: from Triton 3.8 on, a loop unpacks the 16-bit pairs that it carries.
+        weights = as_operand(exact, q.dtype, C.v_width)
+        pending_scores = _start_scores(s, q, step + 1, C)
+        pending = warpgroup_mma(weights, matrix(s.buffers.v, v_slot), weighted, is_async=True)
+        if BY_PRODUCT:
+            pending_sum = start_adding(rounded_sum, weights, s.eighths)
+        else:
+            rounded_sum = add_rounded(rounded_sum, weights)
+        scores = warpgroup_mma_wait(2 if BY_PRODUCT else 1, deps=[pending_scores])
+        release(s.rings.k, step + 1)
+        if C.masked:
+            scores = visits.masked(scores, s, visit, key, level, C)
+        if not QUICK:
+            previous, highest = highest, gl.maximum(highest, gl.max(scores, 1))
+            reference = finite_or_zero(highest)
+            shrink = relative_weights(previous, reference, exponent)
+        exact = _weights(scores, reference, exponent, QUICK, C)
+        peaks, more = peaks_of(exact), shares_of(exact)
+        exact_sum = exact_sum + more if QUICK else gl.fma(exact_sum, by_row(shrink, exact_sum), more)
+        # Placed here, this wait also does the work of `keep_order`.
+        v_slot = receive(s.rings.v, step + 1)
+        weighted, weights = warpgroup_mma_wait(0, deps=[pending, weights])
+        if BY_PRODUCT:
+            rounded_sum = warpgroup_mma_wait(0, deps=[pending_sum])
+        release(s.rings.v, step)
+        sums = Sums(weighted if QUICK else times(weighted, shrink), rounded_sum, exact_sum, reference)
+        step += 1
+
+    if QUICK and C.float16:
+        exact, sums = _within_float16(exact, peaks, sums, exponent, C)
+    weights = as_operand(exact, q.dtype, C.v_width)
+    pending = warpgroup_mma(weights, matrix(s.buffers.v, v_slot), sums.weighted, is_async=True)
+    if BY_PRODUCT:
+        rounded_sum = warpgroup_mma_wait(0, deps=[start_adding(sums.rounded, weights, s.eighths)])
+    else:
+        rounded_sum = add_rounded(sums.rounded, weights)
+    weighted, weights = warpgroup_mma_wait(0, deps=[pending, weights])
+    release(s.rings.v, step)
+    # A careful softmax's largest weight is exactly 1, so its rounding needs no cancelling.
+    divisor = _total(rounded_sum if QUICK else sums.exact, sums.reference)
+    return Sums(weighted, divisor, _total(sums.exact, sums.reference) if C.exact_sums else divisor, sums.reference)
+
+
+@gluon.jit
+def _total(shares, like):
+    return gl.convert_layout(gl.sum(shares, 1), like.type.layout)
+
+
+@gluon.jit
+def log_total(sums, exponent, QUICK: gl.constexpr, C: gl.constexpr):
+    """The second of the statistics, beside `sums.reference`."""
+    logarithm = normalisers(sums.exact)[1]
+    if QUICK:
+        logarithm -= gl.fma(sums.reference, exponent, -_offset(sums.reference, exponent, C))
+    return logarithm
+
+
+@gluon.jit
+def is_trustworthy(sums, GROUP: gl.constexpr, C: gl.constexpr):
+    """Whether a quick softmax stayed in range. Every comparison fails on NaN."""
+    size = _total(gl.abs(sums.weighted), sums.reference)
+    sound = (sums.rounded < 2.0**120) & (sums.exact < 2.0**120) & (size < float("inf"))
+    if not C.float16:
+        sound &= size > 2.0**-100  # bfloat16's small weights can underflow beside tiny values.
+    return uniform(any_in_group(sound == 0, GROUP)) == 0
