@@ -17,7 +17,7 @@ from attnproc.cli.bench.results import Record, Results, both, duration, mebibyte
 from attnproc.cli.models import MODELS
 from attnproc.cli.shapes import SHAPES
 from attnproc.ops.attention.serving import served_by
-from benchmarks import tolerance_tables
+from benchmarks import real_tables, tolerance_tables
 
 ROOT = Path(__file__).resolve().parent.parent
 RESULTS = Path("benchmarks/h100.json")
@@ -232,7 +232,10 @@ TABLES: dict[str, Callable[[Results], str]] = {
     "sm75-kernels": lambda _: _stand_in_kernels("sm75"),
     "sm75-steps": lambda _: _stand_in_steps("sm75"),
     "on-a-cpu": lambda _: _fastest_on_a_cpu(),
-    **{name: partial(_from_its_own_files, table) for name, table in tolerance_tables.TABLES.items()},
+    **{
+        name: partial(_from_its_own_files, table)
+        for name, table in (tolerance_tables.TABLES | real_tables.TABLES).items()
+    },
 }
 
 

@@ -35,7 +35,7 @@ _forward = partial(kernels.measure_passes, backward=False)
 _backward = partial(kernels.measure_passes, backward=True)
 _fastest = partial(_forward, backend="fastest")
 _fastest_both = partial(_backward, backend="fastest")
-_MASK_SHAPES = ["flux-joint", "flux-joint-padded"]
+_MASK_SHAPES = ["sd3-joint", "cogvideox-5b", "flux-joint", "flux-joint-padded"]
 _UNET_SHAPES = ["sd15-self-d80", "sdxl-self-1024", "sdxl-cross"]
 _CPU_SHAPES = ["sd15-self-d40", "sd15-self-d80", "sd15-cross-d40"]
 
