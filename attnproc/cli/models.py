@@ -39,6 +39,15 @@ _MINIATURE_UNET = {
 }
 
 
+def cast_as_loaded(model: Any, dtype: torch.dtype) -> Any:
+    """As from_pretrained casts it, which model.to() does not."""
+    in_float32 = kept_in_float32(model)
+    for name, tensor in itertools.chain(model.named_parameters(), model.named_buffers()):
+        if tensor.is_floating_point() and in_float32.isdisjoint(name.split(".")):
+            tensor.data = tensor.data.to(dtype)
+    return model
+
+
 @dataclass(frozen=True)
 class Denoiser:
     model_class: str
@@ -62,12 +71,7 @@ class Denoiser:
         torch.manual_seed(0)
         with device:
             model = getattr(diffusers, self.model_class)(**self.config)
-        # As from_pretrained casts it, which model.to() does not.
-        in_float32 = kept_in_float32(model)
-        for name, tensor in itertools.chain(model.named_parameters(), model.named_buffers()):
-            if tensor.is_floating_point() and in_float32.isdisjoint(name.split(".")):
-                tensor.data = tensor.data.to(dtype)
-        return model.eval().requires_grad_(False)
+        return cast_as_loaded(model, dtype).eval().requires_grad_(False)
 
     def inputs(self, model: Any, device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
         torch.manual_seed(0)

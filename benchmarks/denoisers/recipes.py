@@ -5,207 +5,15 @@ always a released checkpoint's. Where a pipeline has no default size, or takes i
 one. A model with a cache or a history is called as in the middle of a run.
 """
 
-import math
-from typing import Any
-
 import torch
 from diffusers.models.embeddings import get_2d_rotary_pos_embed_lumina
-from diffusers.models.transformers.transformer_qwenimage21 import QwenImage21KVCache
-from diffusers.models.transformers.transformer_sana_wm_refiner import SanaWMRefinerKVCache
-from diffusers.models.transformers.transformer_wan_animate_2 import WanAnimate2KVCache
 
 from attnproc.cli.model_inputs import PROMPT_TOKENS
-from benchmarks.denoisers.arguments import Arguments, Recipe, blank, places, prompt_mask
+from benchmarks.denoisers import special
+from benchmarks.denoisers.arguments import Recipe, blank, places, prompt_mask
+from benchmarks.denoisers.special import IMAGE, NEGATIVE_PROMPT_TOKENS
 
 BOOL, LONG = torch.bool, torch.long
-IMAGE = 4096  # the tokens of 1024 x 1024 pixels, in most models
-NEGATIVE_PROMPT_TOKENS = 8  # where a pipeline pads to the longer of its two prompts
-
-NOT_DENOISERS = {
-    "a part of other models": ("DreamLiteTransformer2DModel", "TransformerTemporalModel", "MotionAdapter"),
-    "makes a denoiser's condition": (
-        *("AceStepAudioTokenDetokenizer", "AceStepAudioTokenizer", "Ideogram4PromptEnhancerHead"),
-        *("MiniMaxMusic3RVQDepthDecoder", "MultiAdapter", "T2IAdapter", "UniDiffuserTextDecoder"),
-    ),
-}
-NOT_RECORDED = {"Kandinsky6SRTransformer3DModel": "calls only FlexAttention, with a mask made from its activations"}
-
-
-def _ranges(*sizes: int) -> list[torch.Tensor]:
-    return [torch.arange(size) for size in sizes]
-
-
-def _two_prompts() -> torch.Tensor:
-    return torch.arange(PROMPT_TOKENS) < torch.tensor([[NEGATIVE_PROMPT_TOKENS], [PROMPT_TOKENS]])
-
-
-def _and_image(mask: torch.Tensor) -> torch.Tensor:
-    return torch.cat([mask, mask.new_ones(len(mask), IMAGE)], 1)
-
-
-def _second_prompt(tokens: int) -> Arguments:
-    """Hunyuan's glyph encoder reads quoted text only, and the prompt has none."""
-    return {"encoder_hidden_states_2": blank(1, tokens, 1472), "encoder_attention_mask_2": places(1, tokens)}
-
-
-def _history(latent: tuple[int, ...], positions: tuple[int, ...], **frames: int) -> Arguments:
-    """Earlier frames, under the names that Helios and FramePack give them, each with its positions."""
-    batch, channels, _, height, width = latent
-    latents = {name: blank(batch, channels, count, height, width) for name, count in frames.items()}
-    return latents | {f"indices_{name}": places(*positions, count) for name, count in frames.items()}
-
-
-def _packed(text: int, **others: int) -> Arguments:
-    """MiniMax's one sequence: the prompt, and then the other modalities."""
-    counts = {"text": text} | others
-    total = sum(counts.values())
-    spans = torch.arange(total).split(list(counts.values()))
-    indices = {f"{name}_indices": span for name, span in zip(counts, spans, strict=True)}
-    return indices | {"timestep_indices": places(total), "token_tags": places(total), "position_ids": places(total, 3)}
-
-
-def _cosmos3(model: Any) -> Arguments:
-    grid = (48, 23, 40)
-    tokens = math.prod(grid)
-    vision = PROMPT_TOKENS + torch.arange(tokens)
-    return {
-        "input_ids": places(PROMPT_TOKENS),
-        "text_indexes": torch.arange(PROMPT_TOKENS),
-        "position_ids": places(3, PROMPT_TOKENS + tokens),
-        "und_len": PROMPT_TOKENS,
-        "sequence_length": PROMPT_TOKENS + tokens,
-        "vision_tokens": [blank(1, 48, 48, 45, 80)],
-        "vision_token_shapes": [grid],
-        "vision_sequence_indexes": vision,
-        "vision_mse_loss_indexes": vision,
-        "vision_timesteps": blank(tokens),
-        "vision_noisy_frame_indexes": [torch.arange(grid[0])],
-    }
-
-
-def _ideogram(model: Any) -> Arguments:
-    """The prompt is padded on the left, and the padding is a segment of its own."""
-    tokens = 2048 + 4 * IMAGE
-    return {
-        "encoder_hidden_states": blank(1, tokens, model.config.llm_features_dim),
-        "position_ids": places(1, tokens, 3),
-        "segment_ids": (torch.arange(tokens) >= 2048 - PROMPT_TOKENS).long()[None],
-        "indicator": places(1, tokens),
-    }
-
-
-def _omnigen(model: Any) -> Arguments:
-    """The prompt and a time token are causal, and the image sees everything."""
-    tokens = PROMPT_TOKENS + 1 + IMAGE
-    mask = torch.ones(2, tokens, tokens).tril()
-    mask[:, -IMAGE:] = 1
-    return {
-        "input_ids": places(2, PROMPT_TOKENS),
-        "input_img_latents": [],
-        "input_image_sizes": {},
-        "attention_mask": mask,
-        "position_ids": places(2, tokens),
-    }
-
-
-def _qwen_image_21(model: Any) -> Arguments:
-    """The first step fills the cache of the prompt's keys, so it is made here, and recorded as well."""
-    arguments = {
-        "hidden_states": blank(1, IMAGE, 64),
-        "encoder_hidden_states": blank(1, PROMPT_TOKENS, 4096),
-        "timestep": blank(1),
-        "img_shapes": [[(1, 64, 64)]],
-        "img_mask": torch.arange(PROMPT_TOKENS + IMAGE // 4)[None] >= PROMPT_TOKENS,
-        "kv_cache": QwenImage21KVCache(model.config.num_layers),
-    }
-    model(**arguments, kv_cache_mode="extract")
-    return arguments | {"kv_cache_mode": "cached"}
-
-
-def _kandinsky_s2v(model: Any) -> Arguments:
-    """A chunk of 32 latent frames at 512 x 512, with five seconds of speech and the frames before at three scales."""
-    frames = model.config.frame_buckets[::-1]
-    return {
-        "audio_hidden_states": blank(1, 125, 3584),
-        "reference_hidden_states": blank(1, 1, 64, 64, 16),
-        "memory_hidden_states": [blank(1, count, 64, 64, 16) for count in frames],
-        "visual_rope_pos": _ranges(32, 32, 32),
-        "reference_rope_pos": _ranges(1, 32, 32),
-        "memory_rope_pos": [
-            _ranges(count // scale, 32 // scale, 32 // scale) for count, scale in zip(frames, (4, 2, 1), strict=True)
-        ],
-        "text_rope_pos": torch.arange(PROMPT_TOKENS),
-        "audio_rope_pos": places(125),
-    }
-
-
-def _anyflow_far(model: Any) -> Arguments:
-    """The second chunk. Only its cross-attention calls SDPA."""
-    cache = dict.fromkeys(("full_cache", "compressed_cache"), blank(2, 1, 40, 9 * 1560, 128))
-    return dict.fromkeys(("timestep", "r_timestep"), blank(1, 3)) | {
-        "chunk_partition": [1, 3],
-        "kv_cache": [cache] * model.config.num_layers,
-        "kv_cache_flag": {"num_cached_chunks": 1, "is_cache_step": False},
-    }
-
-
-def _prior(model: Any) -> Arguments:
-    # A buffer, which has no values on the meta device.
-    model.causal_attention_mask = torch.full(model.causal_attention_mask.shape, -10_000.0).triu(1)
-    return {
-        "proj_embedding": blank(2, 768),
-        "encoder_hidden_states": blank(2, 77, 768),
-        "attention_mask": prompt_mask(2, 77, BOOL),
-    }
-
-
-def _protein(model: Any) -> Arguments:
-    """A chain of 256 residues, with no conditions."""
-    return {
-        "bb_ca": blank(1, 256, 3),
-        "local_latents": blank(1, 256, model.config.latent_dim),
-        "bb_ca_time": blank(1),
-        "local_latents_time": blank(1),
-        "padding_mask": torch.ones(1, 256, dtype=BOOL),
-        "token_type": places(1, 256),
-        "conditioning": {"is_in_context_conditioning": places(1, 256), "supports_local_latent": places(1, 256) + 1},
-    }
-
-
-def _sana_refiner(model: Any) -> Arguments:
-    """Three frames, which also see a sink frame and the seven before them. As in LTX-2, the mask hides nothing."""
-
-    def rotary(frames: int) -> Any:
-        return model.build_rotary_emb_for_absolute_positions(1, [*range(frames)], 22, 40, torch.device("cpu"), 16.0)
-
-    cache = SanaWMRefinerKVCache(model.config.num_layers)
-    cache.sink_pe = rotary(1)
-    for layer in cache.layer_caches:
-        layer.store_sink(*[blank(1, 880, 4096)] * 2)
-        layer.store_history(*[blank(1, 7 * 880, 4096)] * 2)
-    return {
-        "timestep": blank(1, 3 * 880),
-        "video_rotary_emb": rotary(3),
-        "encoder_attention_mask": places(1, 1024) + 1,
-        "kv_cache": cache,
-        "kv_cache_mode": "inject",
-    }
-
-
-def _wan_animate_2(model: Any) -> Arguments:
-    """The pass over the reference video. The steps that follow attend to it by FlexAttention."""
-    grid = (21, 50, 40)
-    return {
-        "hidden_states": [blank(16, 21, 100, 80)],
-        "condition_latents": [blank(20, 21, 100, 80)],
-        "encoder_hidden_states": [blank(PROMPT_TOKENS, 4096)],
-        "encoder_hidden_states_image": blank(1, 257, 1280),
-        "kv_cache": WanAnimate2KVCache(model.config.num_layers),
-        "kv_cache_mode": "extract",
-        "seq_len": math.prod(grid),
-        "offset_grid_sizes": torch.tensor([grid]),
-    }
-
 
 _FLUX = Recipe((1, IMAGE, 64), 512)
 _WAN = Recipe((1, 16, 21, 60, 104), 512)
@@ -223,7 +31,7 @@ RECIPES = {
         },
     ),
     "AllegroTransformer3DModel": Recipe((2, 4, 22, 90, 160), 512, LONG),
-    "AnyFlowFARTransformer3DModel": Recipe((1, 3, 16, 60, 104), 512, more=_anyflow_far),
+    "AnyFlowFARTransformer3DModel": Recipe((1, 3, 16, 60, 104), 512, more=special.anyflow_far),
     "AnyFlowTransformer3DModel": Recipe(
         (1, 21, 16, 60, 104), 512, more=dict.fromkeys(("timestep", "r_timestep"), blank(1, 21))
     ),
@@ -236,20 +44,20 @@ RECIPES = {
         (2, IMAGE, 64),
         more={
             "text_encoder_layers": [blank(2, PROMPT_TOKENS, 2048)] * 57,
-            "joint_attention_kwargs": {"attention_mask": _and_image(_two_prompts())[:, None, None]},
+            "joint_attention_kwargs": {"attention_mask": special.and_image(special.two_prompts())[:, None, None]},
         },
     ),
     "BriaTransformer2DModel": Recipe((2, IMAGE, 64), 128),
     # The pipeline's mask has the model's dtype, so SDPA adds its ones and zeros to the scores.
     "ChromaTransformer2DModel": Recipe(
-        (1, IMAGE, 64), 512, more={"attention_mask": _and_image(prompt_mask(1, 512, torch.bfloat16))}
+        (1, IMAGE, 64), 512, more={"attention_mask": special.and_image(prompt_mask(1, 512, torch.bfloat16))}
     ),
     "ChronoEditTransformer3DModel": _WAN,
     "CogVideoXTransformer3DModel": _COGVIDEOX,
     "CogView3PlusTransformer2DModel": Recipe((2, 16, 128, 128), 224),
     "CogView4Transformer2DModel": Recipe((1, 16, 128, 128), 48),  # padded to a multiple of 16
     "ConsisIDTransformer3DModel": _COGVIDEOX,
-    "Cosmos3OmniTransformer": Recipe((1,), more=_cosmos3),
+    "Cosmos3OmniTransformer": Recipe((1,), more=special.cosmos3),
     # The padding mask is one more input channel, and resizing it needs torchvision.
     "CosmosTransformer3DModel": Recipe((1, 16, 16, 88, 160), 512, config={"concat_padding_mask": False}),
     "DiTTransformer2DModel": Recipe((2, 4, 32, 32), more={"class_labels": places(2)}),
@@ -258,7 +66,7 @@ RECIPES = {
         (2, 16, 13, 64, 64), 256, config={"in_channels": 16, "out_channels": 16, "patch_size": 2}
     ),
     "ErnieImageTransformer2DModel": Recipe(
-        (2, 128, 64, 64), more={"text_bth": blank(2, PROMPT_TOKENS, 2560), "text_lens": _two_prompts().sum(1)}
+        (2, 128, 64, 64), more={"text_bth": blank(2, PROMPT_TOKENS, 2560), "text_lens": special.two_prompts().sum(1)}
     ),
     "Flux2Transformer2DModel": Recipe((1, IMAGE, 128), 512),
     "Flux3Transformer2DModel": Recipe((1, IMAGE, 128), 80),
@@ -269,7 +77,7 @@ RECIPES = {
     "HeliosTransformer3DModel": Recipe(
         _HELIOS,
         512,
-        more=_history(_HELIOS, (1,), latents_history_short=2, latents_history_mid=2, latents_history_long=16)
+        more=special.history(_HELIOS, (1,), latents_history_short=2, latents_history_mid=2, latents_history_long=16)
         | {"indices_hidden_states": places(1, 9)},
     ),
     # Routing to experts reads activations, and touches no attention.
@@ -296,7 +104,7 @@ RECIPES = {
         },
     ),
     "HunyuanImageTransformer2DModel": Recipe(
-        (1, 64, 64, 64), 1000, LONG, {"text_embed_2_dim": 1472}, _second_prompt(128)
+        (1, 64, 64, 64), 1000, LONG, {"text_embed_2_dim": 1472}, special.second_prompt(128)
     ),
     # One layer of 54, because each makes its own mask of 2.6 GB.
     "HunyuanVideo15Transformer3DModel": Recipe(
@@ -304,14 +112,14 @@ RECIPES = {
         1000,
         LONG,
         {"num_layers": 1},
-        _second_prompt(256) | {"image_embeds": torch.zeros(1, 729, 1152).bfloat16()},
+        special.second_prompt(256) | {"image_embeds": torch.zeros(1, 729, 1152).bfloat16()},
     ),
     "HunyuanVideoFramepackTransformer3DModel": Recipe(
         _FRAMEPACK,
         256,
         LONG,
         {"has_image_proj": True, "has_clean_x_embedder": True},
-        _history(_FRAMEPACK, (), latents_clean=2, latents_history_2x=2, latents_history_4x=16)
+        special.history(_FRAMEPACK, (), latents_clean=2, latents_history_2x=2, latents_history_4x=16)
         | {"image_embeds": blank(1, 729, 1152), "indices_latents": places(9)},
     ),
     "HunyuanVideoTransformer3DModel": Recipe((1, 16, 33, 90, 160), 256, LONG),
@@ -320,18 +128,19 @@ RECIPES = {
         77,
         more={"fps": blank(2), "image_latents": blank(2, 4, 16, 88, 160), "image_embeddings": blank(2, 1, 1024)},
     ),
-    "Ideogram4Transformer2DModel": Recipe((1, 2048 + 4 * IMAGE, 128), more=_ideogram),
+    "Ideogram4Transformer2DModel": Recipe((1, 2048 + 4 * IMAGE, 128), more=special.ideogram),
     "JoyImageEditPlusTransformer3DModel": Recipe(
         (2, 2 * IMAGE, 16, 1, 2, 2),
-        more={"encoder_hidden_states_mask": _two_prompts(), "shape_list": [[(1, 64, 64)] * 2] * 2},
+        more={"encoder_hidden_states_mask": special.two_prompts(), "shape_list": [[(1, 64, 64)] * 2] * 2},
     ),
     "JoyImageEditTransformer3DModel": Recipe((1, 2, 16, 1, 128, 128)),
     "Kandinsky3UNet": Recipe((2, 4, 128, 128), 128, LONG),
     "Kandinsky5Transformer3DModel": Recipe(
-        (1, 31, 64, 96, 4), more={"visual_rope_pos": _ranges(31, 32, 48), "text_rope_pos": torch.arange(PROMPT_TOKENS)}
+        (1, 31, 64, 96, 4),
+        more={"visual_rope_pos": special.ranges(31, 32, 48), "text_rope_pos": torch.arange(PROMPT_TOKENS)},
     ),
     "Kandinsky6Transformer3DModel": Recipe((1, 31, 64, 96, 33), more={"audio_hidden_states": blank(1, 218, 20)}),
-    "KandinskyS2VTransformer3DModel": Recipe((1, 32, 64, 64, 16), more=_kandinsky_s2v),
+    "KandinskyS2VTransformer3DModel": Recipe((1, 32, 64, 64, 16), more=special.kandinsky_s2v),
     "Krea2Transformer2DModel": Recipe(
         (1, IMAGE, 64),
         512,
@@ -376,11 +185,11 @@ RECIPES = {
         },
     ),
     "MiniMaxH3ImageTransformer2DModel": Recipe(
-        (1, IMAGE, 96), more=_packed(PROMPT_TOKENS, image=IMAGE) | {"pdd_step_index": 0}
+        (1, IMAGE, 96), more=special.packed(PROMPT_TOKENS, image=IMAGE) | {"pdd_step_index": 0}
     ),
     "MiniMaxH3Transformer3DModel": Recipe(
         (1, 37 * 24 * 42, 96),
-        more=_packed(PROMPT_TOKENS, audio=414, video=37 * 24 * 42) | {"audio_hidden_states": blank(1, 414, 32)},
+        more=special.packed(PROMPT_TOKENS, audio=414, video=37 * 24 * 42) | {"audio_hidden_states": blank(1, 414, 32)},
     ),
     "MiniMaxMusic3Transformer1DModel": Recipe((1, 128, 689), more={"encoder_hidden_states": blank(1, 689, 2048)}),
     "MochiTransformer3DModel": Recipe((2, 12, 4, 60, 106), 256, BOOL),
@@ -389,14 +198,14 @@ RECIPES = {
     "OmniGenTransformer2DModel": Recipe(
         (2, 4, 128, 128),
         config={"rope_scaling": dict.fromkeys(("short_factor", "long_factor"), [1.0] * 48)},
-        more=_omnigen,
+        more=special.omnigen,
     ),
     "OvisImageTransformer2DModel": Recipe((1, IMAGE, 64), 256),
     "PAN2Transformer3DModel": Recipe((1, 97, 79, 44, 78)),
     "PRXTransformer2DModel": Recipe((2, 16, 64, 64), 256, more={"attention_mask": prompt_mask(2, 256, BOOL)}),
     "PixArtTransformer2DModel": Recipe((2, 4, 128, 128), 300, LONG, {"use_additional_conditions": False}),
-    "PriorTransformer": Recipe((2, 768), more=_prior),
-    "QwenImage21Transformer2DModel": Recipe((1, IMAGE, 64), more=_qwen_image_21),
+    "PriorTransformer": Recipe((2, 768), more=special.prior),
+    "QwenImage21Transformer2DModel": Recipe((1, IMAGE, 64), more=special.qwen_image_21),
     "QwenImageTransformer2DModel": Recipe((1, IMAGE, 64), more=_GRID),
     # Each further feature needs annotations of the molecule, and touches no attention.
     "RFD4ProteinaTransformer": Recipe(
@@ -406,12 +215,12 @@ RECIPES = {
             "feats_pair_repr": ("xt_bb_ca_pair_dists",),
             "feats_cond_seq": ("time_emb_bb_ca",),
         },
-        more=_protein,
+        more=special.protein,
     ),
     "SD3Transformer2DModel": Recipe((2, 16, 128, 128), 333),
     "SanaTransformer2DModel": Recipe((2, 32, 32, 32), 300, LONG),
     "SanaVideoTransformer3DModel": Recipe((2, 16, 21, 60, 104), 300, LONG),
-    "SanaWMLTX2RefinerTransformer3DModel": Recipe((1, 3 * 22 * 40, 128), 1024, more=_sana_refiner),
+    "SanaWMLTX2RefinerTransformer3DModel": Recipe((1, 3 * 22 * 40, 128), 1024, more=special.sana_refiner),
     "SanaWMTransformer3DModel": Recipe(
         (2, 128, 21, 22, 40),
         300,
@@ -476,7 +285,7 @@ RECIPES = {
         }
         | {"timestep_img": 0, "timestep_text": 0},
     ),
-    "WanAnimate2Transformer3DModel": Recipe((1,), more=_wan_animate_2),
+    "WanAnimate2Transformer3DModel": Recipe((1,), more=special.wan_animate_2),
     "WanAnimateTransformer3DModel": Recipe(
         (1, 36, 21, 90, 160),
         512,

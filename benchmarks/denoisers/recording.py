@@ -13,12 +13,20 @@ import torch
 from torch.nn.attention import flex_attention
 
 from attnproc.cli.common import one_line
-from attnproc.integrations.diffusers_private import kept_in_float32
+from attnproc.cli.models import cast_as_loaded
 from benchmarks.denoisers import kinds
 from benchmarks.denoisers.kinds import Calls, Kind
-from benchmarks.denoisers.recipes import NOT_DENOISERS, NOT_RECORDED, RECIPES
+from benchmarks.denoisers.recipes import RECIPES
 from benchmarks.denoisers.recorder import Recorder
 
+NOT_DENOISERS = {
+    "a part of other models": ("DreamLiteTransformer2DModel", "TransformerTemporalModel", "MotionAdapter"),
+    "makes a denoiser's condition": (
+        *("AceStepAudioTokenDetokenizer", "AceStepAudioTokenizer", "Ideogram4PromptEnhancerHead"),
+        *("MiniMaxMusic3RVQDepthDecoder", "MultiAdapter", "T2IAdapter", "UniDiffuserTextDecoder"),
+    ),
+}
+NOT_RECORDED = {"Kandinsky6SRTransformer3DModel": "calls only FlexAttention, with a mask made from its activations"}
 _OTHER_PACKAGES = {"autoencoders", "controlnets", "condition_embedders", "latent_upscaler"}
 
 
@@ -45,12 +53,7 @@ def build(name: str) -> Any:
     cls = getattr(diffusers, name)
     with torch.device("meta"):
         model = cls(**RECIPES[name].config)
-    in_float32 = kept_in_float32(model)
-    for path, module in model.named_modules():
-        for own, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
-            if tensor.dtype == torch.float32 and in_float32.isdisjoint((*path.split("."), own)):
-                tensor.data = tensor.data.bfloat16()
-    return model.eval()
+    return cast_as_loaded(model, torch.bfloat16).eval()
 
 
 @torch.no_grad()
