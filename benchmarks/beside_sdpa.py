@@ -10,10 +10,9 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from attnproc import attention, explain
-from attnproc.cli.bench.kernels import heads_last, passes
+from attnproc.cli.bench.kernels import default_sdpa_kernel, heads_last, passes
 from attnproc.cli.bench.timing import Stopwatch
 from attnproc.cli.shapes import Inputs, relative_error
-from attnproc.runtime import torch_private
 
 SAMPLED_QUERIES = 64
 
@@ -39,9 +38,7 @@ def compare(inputs: Inputs, watch: Stopwatch, *, backward: bool = False, causal:
 
     q, k, v = (x.detach().requires_grad_(backward) for x in inputs[:3])
     if not causal and q.shape[2] == k.shape[2]:  # The look-up takes neither option.
-        figures["theirs"]["kernel"] = torch_private.default_sdpa_kernel(
-            q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), inputs.mask
-        )
+        figures["theirs"]["kernel"] = default_sdpa_kernel(inputs, backward)
     return figures | {"backends": [explain(q, k, v, mask=inputs.mask, causal=causal).backend]}
 
 

@@ -8,6 +8,7 @@ import os
 from typing import NamedTuple
 from unittest import mock
 
+import numpy
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -25,18 +26,21 @@ class Clip(NamedTuple):
     side: int = 32  # in tokens
 
     @torch.no_grad()
-    def layers(self, device: torch.device) -> list[Layer]:
-        """Twelve of them, each float32 [1, frames * side², 6, 64]."""
-        from skimage import data
+    def layers(self, device: torch.device, model: str = MODEL, picture: numpy.ndarray | None = None) -> list[Layer]:
+        """Twelve of them, each float32 [1, frames * side², 6, 64]. `picture` takes the place of the named photo."""
         from transformers import AutoModel
 
+        if picture is None:
+            from skimage import data
+
+            picture = getattr(data, self.photo)()
         size = self.side * PATCH
-        photo = torch.from_numpy(getattr(data, self.photo)()).movedim(2, 0)[None] / 255
+        photo = torch.tensor(picture).movedim(2, 0)[None] / 255
         scene = F.interpolate(photo, (size + DOWN, size + ACROSS), mode="bicubic")[0]
         offsets = ((DOWN * frame // self.frames, ACROSS * frame // self.frames) for frame in range(self.frames))
         frames = torch.stack([scene.narrow(1, y, size).narrow(2, x, size) for y, x in offsets])
         frames += GRAIN * torch.randn(frames.shape, generator=torch.Generator().manual_seed(0))
-        network = AutoModel.from_pretrained(MODEL, attn_implementation="sdpa").to(device).float()
+        network = AutoModel.from_pretrained(model, attn_implementation="sdpa").to(device).float()
         with mock.patch.object(F, "scaled_dot_product_attention", wraps=F.scaled_dot_product_attention) as sdpa:
             network(((frames - 0.45) / 0.226).to(device))
         calls = ([x.transpose(1, 2)[:, 1:].flatten(0, 1)[None] for x in call.args[:3]] for call in sdpa.call_args_list)

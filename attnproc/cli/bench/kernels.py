@@ -51,7 +51,7 @@ def measure_passes(
     result["theirs"] |= {"memory": memory[0], "error": their_error if math.isfinite(their_error) else None}
     result["ours"] |= {"memory": memory[1], "error": our_error}
     if against == "sdpa":
-        result["theirs"]["kernel"] = _default_sdpa_kernel(inputs, backward)
+        result["theirs"]["kernel"] = default_sdpa_kernel(inputs, backward)
     return result | {"flops": shape.flops(backward)}
 
 
@@ -118,6 +118,6 @@ def _flex(inputs: Inputs) -> Attend:
     return partial(torch.compile(flex_attention.flex_attention, dynamic=False), block_mask=block_mask)
 
 
-def _default_sdpa_kernel(inputs: Inputs, backward: bool) -> str:
+def default_sdpa_kernel(inputs: Inputs, backward: bool) -> str:
     q, k, v = (x.detach().transpose(1, 2).requires_grad_(backward) for x in inputs[:3])
     return torch_private.default_sdpa_kernel(q, k, v, inputs.mask)

@@ -171,20 +171,16 @@ def _by_head(*tensors: Tensor) -> list[Tensor]:
     return [x.transpose(1, 2) for x in tensors]
 
 
-def _tiles(held: Tensor, config: Config) -> int:
-    batch, tokens, heads, _ = held.shape
-    return batch * heads * cdiv(tokens, config.groups * ROWS.value)
-
-
 def _layout(q: Tensor, k: Tensor, mask: Tensor | None, scale: float, config: Config) -> Layout:
     batch, queries, heads, _ = q.shape
+    rows = config.groups * ROWS.value
     return Layout(
         heads=heads,
         kv_heads=k.shape[2],
         queries=queries,
         keys=k.shape[1],
-        tiles=_tiles(q, config),
-        key_tiles=_tiles(k, config),
+        tiles=tuning.count_tiles(q.shape, rows),
+        key_tiles=tuning.count_tiles(k.shape, rows),
         planes=mask_survey.Planes.of(mask),
         mask_stride=key_mask.words_apart(mask, k.shape[1]),
         all_heads=batch * heads,

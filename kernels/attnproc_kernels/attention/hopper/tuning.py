@@ -22,16 +22,16 @@ class Tiles(NamedTuple):
     out_by_q: bool = False
 
 
-def _tiles_of(q_shape: torch.Size, rows: int) -> int:
-    batch, queries, heads, _ = q_shape
-    return batch * heads * math.ceil(queries / rows)
+def count_tiles(shape: torch.Size, rows: int) -> int:
+    batch, tokens, heads, _ = shape
+    return batch * heads * math.ceil(tokens / rows)
 
 
 def prefers_tall_tiles(q_shape: torch.Size, masked: bool) -> bool:
     """Whether the forward kernel ends sooner with 192 queries a tile than with 128, counting whole waves."""
     if masked or q_shape[3] > 128:
         return False
-    short, tall = (math.ceil(_tiles_of(q_shape, rows) / _MULTIPROCESSORS) for rows in (128, 192))
+    short, tall = (math.ceil(count_tiles(q_shape, rows) / _MULTIPROCESSORS) for rows in (128, 192))
     # A tall wave does 1.5 times the work in less than 1.5 times the time, since a third consumer covers the others'
     # waits. They wait longest behind a padded head dim.
     return tall * (1.25 if q_shape[3] % 64 else 1.4) < short
@@ -42,7 +42,7 @@ def loses_to_portable(problem: Problem, q_shape: torch.Size) -> str | None:
     # Those read a bias in every tile, which costs more than a survey once there are many queries.
     if problem.few_keys and not (problem.biased and q_shape[1] >= 1024):
         return f"over {FEW_KEYS} keys or fewer"
-    if max(widths(problem)) > 128 and 2 * _tiles_of(q_shape, 128) < _MULTIPROCESSORS:
+    if max(widths(problem)) > 128 and 2 * count_tiles(q_shape, 128) < _MULTIPROCESSORS:
         return "in a small call above head dim 128"
     return None
 
