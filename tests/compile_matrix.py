@@ -51,6 +51,8 @@ BIASED = {"mask_dtype": FP32, "mask_by_query": True, "prescaled": True, "causal"
 PORTABLE = [
     *(Problem(BF16, dim, dim, training=True) for dim in (64, 128, 192, 256, 512)),
     *(Problem(FP16, dim, dim, training=True, **BIASED) for dim in (40, 80, 160, 384)),
+    Problem(BF16, 128, 128, BF16, mask_by_query=True, prescaled=True, training=True, mask_vector=8),
+    Problem(FP16, 64, 64, torch.bool, mask_by_query=True, training=True, mask_vector=16),
     *(Problem(FP16, dim, dim, torch.bool, few_keys=True, training=True) for dim in (8, 80, 160)),
     *(Problem(FP32, dim, dim, training=True) for dim in (64, 128, 256, 512)),
 ]
@@ -64,7 +66,7 @@ HOPPER = [
     Problem(FP16, 256, 256),
 ]
 HOPPER_TALL = [
-    Problem(BF16, 64, 64),
+    Problem(BF16, 64, 64, base_two=True),
     Problem(BF16, 128, 128),
     Problem(FP16, 40, 40, training=True),
 ]
@@ -92,7 +94,7 @@ TOLERANT = [Problem(BF16, 128, 128), Problem(FP16, 64, 64, torch.bool)]
 
 
 def skipping_kernels(problem, card):
-    routes = HopperRoutes(problem, card, False) if card.target.arch == 90 else MmaRoutes(problem, card, True)
+    routes = HopperRoutes(problem, card, "plain") if card.target.arch == 90 else MmaRoutes(problem, card, True)
     return TolerantKernels(problem, card, routes, skips=True)
 
 
@@ -101,7 +103,23 @@ def rounding_kernels(problem, card):
 
 
 def tall_hopper_kernels(problem, card):
-    return HopperKernels(problem, card, tall_tiles=True)
+    return HopperKernels(problem, card, "tall")
+
+
+def brief_hopper_kernels(problem, card):
+    return HopperKernels(problem, card, "brief")
+
+
+def small_portable_kernels(problem, card):
+    return PortableKernels(problem, card, small=True)
+
+
+ON_SM90 = {
+    HopperKernels: HOPPER,
+    tall_hopper_kernels: HOPPER_TALL,
+    brief_hopper_kernels: [Problem(FP16, 40, 40, few_keys=True), Problem(BF16, 128, 128, BF16, prescaled=True)],
+    small_portable_kernels: [Problem(BF16, 128, 128, training=True)],
+}
 
 
 def may_fall_back(problem):
@@ -181,8 +199,7 @@ def check(job):
 
 
 def main(names):
-    jobs = [(name, HopperKernels, problem) for name in names if name == "sm90" for problem in HOPPER]
-    jobs += [(name, tall_hopper_kernels, problem) for name in names if name == "sm90" for problem in HOPPER_TALL]
+    jobs = [("sm90", kernels, each) for kernels, problems in ON_SM90.items() if "sm90" in names for each in problems]
     jobs += [(name, MmaKernels, problem) for name in names for problem in mma_problems(name)]
     jobs += [(name, PortableKernels, problem) for name in names if name != "sm75" for problem in PORTABLE]
     jobs += [(name, skipping_kernels, each) for name in names if name in ("sm86", "sm90", "sm120") for each in TOLERANT]

@@ -26,7 +26,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "mma: needs a card of the mma kernels, or ATTNPROC_AS_CARD")
     config.addinivalue_line("markers", "not_on_turing: needs bfloat16 or the portable kernels")
     config.addinivalue_line("markers", "tolerant: needs a card on which a tolerance takes effect")
-    config.addinivalue_line("markers", "tall_tiles: every shape gets the Hopper kernels' tall tiles")
+    config.addinivalue_line("markers", "tiling(name): every shape gets this tiling of the Hopper kernels")
 
 
 def pytest_runtest_setup(item):
@@ -122,11 +122,11 @@ def seeded():
 
 
 @pytest.fixture(autouse=True)
-def tall_tiles(request):
-    if request.node.get_closest_marker("tall_tiles"):
+def tiling(request):
+    if marker := request.node.get_closest_marker("tiling"):
         request.getfixturevalue("fresh_dispatch")
-        chooser = "attnproc_kernels.attention.hopper.tuning.prefers_tall_tiles"
-        request.getfixturevalue("monkeypatch").setattr(chooser, lambda *_: True)
+        chooser = "attnproc_kernels.attention.hopper.tuning.choose_tiling"
+        request.getfixturevalue("monkeypatch").setattr(chooser, lambda *_: marker.args[0])
 
 
 @pytest.fixture

@@ -65,12 +65,13 @@ class Case:
 
 
 def on(*targets):
-    """The Hopper kernels run twice, since few of the tests' shapes are large enough to get tall tiles by themselves."""
+    """The Hopper kernels run once for each tiling, whatever the shape would get. Brief tiles treat dtypes alike."""
     values = []
     for target in targets:
         if target.backend == "hopper":
-            values.append(pytest.param(target, id=str(target), marks=pytest.mark.hopper))
-            values.append(pytest.param(target, id=f"{target}-tall", marks=[pytest.mark.hopper, pytest.mark.tall_tiles]))
+            for tiling in ("plain", "tall", "brief")[: 3 if target.dtype == torch.bfloat16 else 2]:
+                marks = [pytest.mark.hopper, pytest.mark.tiling(tiling)]
+                values.append(pytest.param(target, id=f"{target}-{tiling}", marks=marks))
         else:
             values.append(pytest.param(target, id=str(target), marks=[pytest.mark.mma] * (target.backend == "mma")))
     return pytest.mark.parametrize("target", values)

@@ -10,7 +10,7 @@ from tests.pipelines import FAMILIES, cast, denoiser, generate, no_sdpa, pipelin
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("without_gradients")]
 HEAD_DIMS = {"sd": 64, "sd35": 64, "flux": 128, "cogvideox-5b": 64}
-SIZE = 12  # Over 128 keys, below which "auto" prefers the portable kernels.
+SIZE = 20  # Over 320 keys, below which "auto" prefers the portable kernels for so small a call.
 
 
 def assert_as_exact_as_stock(ours, stock, exact):

@@ -11,6 +11,7 @@ from attnproc.ops.attention.tolerance.choice import within
 from attnproc.runtime import choosing, triton_support
 from attnproc.runtime.choosing import Backend, Choice
 from attnproc_kernels.attention.hopper import tuning as hopper_tuning
+from attnproc_kernels.attention.hopper.tuning import Tiling
 from attnproc_kernels.attention.mma import tuning as mma_tuning
 from attnproc_kernels.attention.problem import Kernels, Problem
 from attnproc_kernels.runtime import cards
@@ -69,16 +70,17 @@ def _mma_refusals(call: Call) -> Iterator[str]:
         yield "needs a positive scale, and no mask but a bool one of shape [batch, 1, 1, keys]"
 
 
-def _hopper_variant(call: Call) -> tuple[Problem, torch.device, bool]:
-    masked = call.problem.mask_dtype is not None
-    return call.problem, call.device, hopper_tuning.prefers_tall_tiles(call.q_shape, masked)
+def _hopper_variant(call: Call) -> tuple[Problem, torch.device, Tiling, bool]:
+    tiling = hopper_tuning.choose_tiling(call.problem, call.q_shape, call.v_shape[1])
+    leaves_backward = call.problem.training and not hopper_tuning.has_backward(call.problem)
+    return call.problem, call.device, tiling, leaves_backward and _portable_variant(call)[-1]
 
 
-def _hopper_kernels(problem: Problem, device: torch.device, tall_tiles: bool) -> Kernels:
+def _hopper_kernels(problem: Problem, device: torch.device, tiling: Tiling, small: bool) -> Kernels:
     from attnproc_kernels.attention.hopper.kernels import HopperKernels
     from attnproc_kernels.runtime.launch import Card
 
-    return HopperKernels(problem, Card.of(device), tall_tiles)
+    return HopperKernels(problem, Card.of(device), tiling, small)
 
 
 def _mma_kernels(problem: Problem, device: torch.device) -> Kernels:
@@ -89,16 +91,16 @@ def _mma_kernels(problem: Problem, device: torch.device) -> Kernels:
 
 
 def _portable_variant(call: Call) -> tuple[Problem, torch.device, bool]:
-    from attnproc_kernels.attention.portable.tuning import has_few_key_tiles
+    from attnproc_kernels.attention.portable.tuning import is_small
 
-    return call.problem, call.device, call.problem.training and has_few_key_tiles(call.problem.dim, call.v_shape)
+    return call.problem, call.device, is_small(call.problem, call.q_shape, call.v_shape)
 
 
-def _portable_kernels(problem: Problem, device: torch.device, few_key_tiles: bool) -> Kernels:
+def _portable_kernels(problem: Problem, device: torch.device, small: bool) -> Kernels:
     from attnproc_kernels.attention.portable.kernels import PortableKernels
     from attnproc_kernels.runtime.launch import Card
 
-    return PortableKernels(problem, Card.of(device), few_key_tiles)
+    return PortableKernels(problem, Card.of(device), small)
 
 
 BACKENDS = {
@@ -118,11 +120,12 @@ def is_tuned(device: torch.device) -> bool:
 
 def passed_over(backend: Backend[Call], call: Call) -> Iterator[str]:
     """Why "auto" leaves a backend that could serve the call."""
+    problem, keys = call.problem, call.v_shape[1]
     if triton_support.interpreting():
         yield 'Triton\'s interpreter is slow, so it serves only backend="triton"'
-    elif backend.name == "hopper" and (where := hopper_tuning.loses_to_portable(call.problem, call.q_shape)):
+    elif backend.name == "hopper" and (where := hopper_tuning.loses_to_portable(problem, call.q_shape, keys)):
         yield f"is slower than the portable kernels {where}"
-    elif call.problem.wide_float32:
+    elif problem.wide_float32:
         yield CHUNKED_IS_FASTER
 
 

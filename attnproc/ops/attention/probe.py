@@ -11,8 +11,7 @@ from attnproc_kernels.attention.problem import FEW_KEYS, Kernels, Problem
 
 def check(kernels: Kernels, call: Call, square: bool = False) -> None:
     """Compare with chunked math. That runs on the CPU, where a fault of the GPU's software cannot reach it."""
-    problem, device = call.problem, call.device
-    scale = problem.dim**-0.5 * (-1 if problem.prescaled else 1)
+    problem, device, scale = call.problem, call.device, call.problem.sample_scale
     q, k, v, d_out, mask = _awkward_input(problem, scale, device.type == "cpu", square)
     q_there, k_there, v_there, d_out_there = (x.to(device, problem.dtype) for x in (q, k, v, d_out))
     inputs = (q_there, k_there, v_there, mask if mask is None else mask.to(device))
@@ -43,7 +42,8 @@ def _awkward_input(
     """Ragged tiles, grouped heads, each kind of mask tile and huge scores, as float32 values that `dtype` holds."""
     # The interpreter takes milliseconds a tile. On a GPU, 645 keys go once around the longest ring of buffers.
     batch, queries, keys = (1, 19, FEW_KEYS + 3) if small else (2, 197, 645 if problem.dim <= 128 else 165)
-    keys = queries if square else 77 if problem.few_keys else keys
+    keys = 77 if problem.few_keys else keys
+    keys = queries if square else keys + -keys % problem.mask_vector
     winner = 100 if 128 < keys < 256 else 200 if keys >= 256 else 3  # Where no kernel starts, if there is room.
     random = generator()
 
@@ -52,6 +52,12 @@ def _awkward_input(
 
     q, d_out = draw(batch, queries, 2, problem.dim), draw(batch, queries, 2, problem.v_dim)
     k, v = draw(batch, keys, 1, problem.dim), draw(batch, keys, 1, problem.v_dim)
+    q *= problem.dim**-0.5 / abs(scale)
+    if problem.base_two and problem.dim > 2:
+        # The last query starts on a score of 40, whichever end comes first, and so needs a reference.
+        q[..., 1], k[..., 1] = 0, 0
+        q[-1, -1, :, 1], k[-1, :: keys - 1, 0, 1] = 2.5 / scale, 16
+        d_out[-1, -1] /= 64
     if problem.dim > 1:
         # One key scores 256 above the rest for a query of the first head, and 16 for one of the second. That takes the
         # Gluon kernels down their careful paths. Those queries' dS is all cancellation, so a small dO keeps its

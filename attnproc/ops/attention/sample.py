@@ -67,12 +67,12 @@ class Sample:
             mask = bias.isfinite() if problem.mask_dtype == torch.bool else bias.to(problem.mask_dtype)
         q, d_out = (draw(batch, queries, heads, dim) for dim in (problem.dim, problem.v_dim))
         k, v = (draw(batch, keys, kv_heads, dim) for dim in (problem.dim, problem.v_dim))
-        return cls(problem, q, k, v, d_out, mask)
+        return cls(problem, q * (problem.dim**-0.5 / abs(problem.sample_scale)), k, v, d_out, mask)
 
     def bind(self, kernels: Kernels | None) -> Callable[[], dict[str, Tensor]]:
         """Every pass that the call needs, on these kernels or on chunked math."""
         problem, inputs = self.problem, (self.q, self.k, self.v, self.mask)
-        scale = problem.dim**-0.5 * (-1 if problem.prescaled else 1)
+        scale = problem.sample_scale
         meaning = (problem.causal, scale, 0.0, None)
         forward = kernels and kernels.bind_forward(*inputs, scale)
         backward = kernels.bind_backward(self.d_out, *inputs, scale) if kernels and problem.training else None

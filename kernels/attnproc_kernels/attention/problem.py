@@ -17,8 +17,12 @@ import torch
 from torch import Tensor
 
 LOG2_E = math.log2(math.e)
+# With this scale a weight is exp2(q.k), with no multiplication first.
+BASE_TWO_SCALE = math.log(2)
 # Up to here one tile holds every key, as in cross-attention over a prompt, and other tiles are faster.
 FEW_KEYS = 128
+# Those of an H100 SXM or an H200. Tiles go by this and not by the card, so that every Hopper card gives the same bits.
+SM90_MULTIPROCESSORS = 132
 # The most spans of keys that a walk's list has room for.
 MOST_SPANS = 1024
 
@@ -57,6 +61,8 @@ class Problem:
     prescaled: bool = False
     few_keys: bool = False
     training: bool = False
+    base_two: bool = False  # bfloat16 with BASE_TWO_SCALE, and no bias
+    mask_vector: int = 1  # entries in one load
 
     @classmethod
     def of(cls, q: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float, training: bool) -> "Problem":
@@ -71,12 +77,19 @@ class Problem:
             prescaled=is_prescaled(scale, mask),
             few_keys=v.shape[1] <= FEW_KEYS,
             training=training,
+            base_two=scale == BASE_TWO_SCALE and not is_prescaled(scale, mask) and q.dtype == torch.bfloat16,
+            mask_vector=_mask_vector(mask),
         )
 
     @property
     def vector(self) -> int:
         """Elements in one load: 16 bytes, unless the head dims do not divide into those."""
         return math.gcd(16 // self.dtype.itemsize, self.dim, self.v_dim)
+
+    @property
+    def sample_scale(self) -> float:
+        """A scale that a call of this problem may have."""
+        return BASE_TWO_SCALE if self.base_two else self.dim**-0.5 * (-1 if self.prescaled else 1)
 
     @property
     def masks_keys_at_most(self) -> bool:
@@ -115,6 +128,14 @@ def varies_along(x: Tensor, axis: int) -> bool:
 def mask_stride(mask: Tensor | None, axis: int) -> int:
     """0 where the mask broadcasts, or there is none."""
     return mask.stride(axis) if mask is not None and varies_along(mask, axis) else 0
+
+
+def _mask_vector(mask: Tensor | None) -> int:
+    """16 bytes' worth, for a mask with a row for each query if its rows divide into those. Other masks are small."""
+    if mask is None or not varies_along(mask, 2) or mask.stride(3) != 1 or mask.data_ptr() % 16:
+        return 1
+    vector = 16 // mask.itemsize
+    return vector if math.gcd(mask.shape[3], *(mask_stride(mask, axis) for axis in range(3))) % vector == 0 else 1
 
 
 class Kernels(Protocol):

@@ -3,8 +3,9 @@
 import pytest
 import torch
 
+from attnproc_kernels.attention.problem import BASE_TWO_SCALE
 from tests.captures import LAYERS, captures
-from tests.reference import DEVICE, ON_GPU, in_half_precision, rms, run, stock
+from tests.reference import DEVICE, ON_GPU, Target, in_half_precision, on, rms, run, stock
 
 LIMITS = {"inference": 1.25, "out": 1.25, "dq": 1.5, "dk": 1.5, "dv": 1.5}
 
@@ -47,6 +48,26 @@ def test_masked_inputs(target, kind, sharpness):
         "biases": target.random(2048, 2048),
     }[kind]
     assert_within_limits(f"{target}, {kind}, scores of deviation {sharpness}", [case])
+
+
+@pytest.mark.gpu
+@on(Target("hopper", torch.bfloat16))
+@pytest.mark.parametrize("dim", [64, 128])
+@pytest.mark.parametrize("sharpness", [0.1, 1, 4, 16])
+def test_scores_in_base_two(target, dim, sharpness):
+    case = target.case(queries=2048, keys=2048, heads=4, dim=dim, scale=BASE_TWO_SCALE)
+    case.q *= sharpness * dim**-0.5 / BASE_TWO_SCALE
+    assert_within_limits(f"{target}, base two, dim {dim}, scores of deviation {sharpness}", [case])
+
+
+@pytest.mark.gpu
+@in_half_precision
+@pytest.mark.parametrize("sharpness", [1, 4])
+def test_scores_with_a_large_common_offset(target, sharpness):
+    case = target.case(queries=2048, keys=2048, heads=4)
+    case.q *= sharpness
+    case.q[..., 0], case.k[..., 0] = 32, -80
+    assert_within_limits(f"{target}, offset, scores of deviation {sharpness}", [case])
 
 
 @pytest.mark.download

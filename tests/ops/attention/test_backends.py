@@ -13,6 +13,7 @@ from attnproc import dispatch
 from attnproc.ops.attention import arguments, backends
 from attnproc.runtime import choosing
 from attnproc.settings import BACKEND_NAMES
+from attnproc_kernels.attention.hopper import tuning as hopper_tuning
 from attnproc_kernels.attention.portable import tuning
 from attnproc_kernels.attention.portable.kernels import PortableKernels
 from attnproc_kernels.attention.problem import Problem
@@ -34,8 +35,9 @@ def explain(case, **options):
     ("options", "backend", "reason"),
     [
         ({}, "hopper", None),
-        ({"keys": 77}, "triton", "128 keys or fewer"),
-        ({"dim": 160}, "triton", "a small call above head dim 128"),
+        ({"keys": 77}, "triton", "in a small call"),
+        ({"keys": 77, "batch": 8, "heads": 20}, "hopper", None),
+        ({"dim": 160}, "triton", "in a small call"),
         ({"dim": 256, "heads": 20}, "hopper", None),
         ({"dim": 264}, "triton", "at most 256, not 264"),
         ({"causal": True}, "triton", "causal"),
@@ -143,25 +145,41 @@ def test_fifty_lengths_share_one_variant(backend):
     assert launch._compile.cache_info().misses == compilations
 
 
+def call_of(batch, heads, queries, keys, dim, mask=None):
+    q, v = (torch.empty(batch, length, heads, dim, dtype=torch.bfloat16, device="meta") for length in (queries, keys))
+    shapes = {"keys": (batch, 1, 1, keys), "pairs": (1, 1, queries, keys), "heads": (1, heads, queries, keys)}
+    bias = mask and q.new_empty(shapes[mask])
+    return arguments.Call(Problem.of(q, v, bias, False, 1.0, False), q.device, q.shape, v.shape)
+
+
 @pytest.mark.parametrize(
-    ("shape", "masked", "tall"),
+    ("sizes", "expected"),
     [
-        ((2, 17776, 48, 64), False, True),  # CogVideoX: many waves
-        ((2, 333, 24, 64), False, True),  # SD3's text: one wave instead of two
-        ((2, 4096, 10, 64), False, False),  # SDXL: a fourth tall wave would be a third full
-        ((1, 4608, 24, 128), False, False),  # Flux
-        ((2, 17776, 48, 64), True, False),
-        ((2, 4360, 12, 256), False, False),  # AuraFlow
-        ((2, 4096, 16, 72), False, True),  # PixArt
-        ((2, 1024, 8, 80), False, False),  # SD 1.5: one wave either way
+        ((2, 48, 17776, 17776, 64), "tall"),  # CogVideoX: many waves
+        ((2, 24, 333, 4429, 64), "tall"),  # SD3's text: one wave instead of two
+        ((2, 10, 4096, 4096, 64), "plain"),  # SDXL: a fourth tall wave would be a third full
+        ((1, 24, 4608, 4608, 128), "plain"),  # Flux
+        ((2, 48, 17776, 17776, 64, "keys"), "plain"),
+        ((2, 12, 4360, 4360, 256), "plain"),  # AuraFlow
+        ((2, 16, 4096, 4096, 72), "tall"),  # PixArt
+        ((2, 8, 1024, 1024, 80), "plain"),  # SD 1.5: one wave either way
+        ((2, 32, 6144, 126, 64), "brief"),  # LTX-2's video over its audio
+        ((2, 32, 7392, 128, 64, "keys"), "brief"),  # LTX's over its prompt
+        ((21, 40, 3600, 5, 128), "brief"),  # Wan Animate's over a face
+        ((2, 20, 1024, 77, 64), "in a small call"),  # SDXL's over its prompt
+        ((2, 16, 256, 256, 72), "in a small call"),  # DiT
+        ((2, 8, 256, 1024, 160), "in a small call"),
+        ((28160, 5, 16, 16, 64), "over so few tokens"),  # across frames
+        ((50, 5, 9216, 1, 64), "over so few tokens"),  # over one image embedding
+        ((2, 64, 512, 512, 64, "heads"), "under a bias for each head"),  # T5
+        ((2, 64, 512, 512, 64, "pairs"), "plain"),
     ],
     ids=str,
 )
-def test_tiles_are_as_tall_as_the_waves_favour(shape, masked, tall):
-    q = torch.empty(shape, device="meta")
-    mask = torch.empty(1, 1, 1, shape[1], dtype=torch.bool, device="meta") if masked else None
-    call = arguments.Call(Problem.of(q, q, mask, False, 1.0, False), q.device, q.shape, q.shape)
-    assert backends.BACKENDS["hopper"].variant(call) == (call.problem, q.device, tall)
+def test_each_call_gets_the_tiles_or_the_family_that_was_measured_fastest(sizes, expected):
+    call = call_of(*sizes)
+    reason = hopper_tuning.loses_to_portable(call.problem, call.q_shape, call.v_shape[1])
+    assert (reason or backends.BACKENDS["hopper"].variant(call)[2]).startswith(expected)
 
 
 @pytest.mark.parametrize("backend", BACKEND_NAMES)

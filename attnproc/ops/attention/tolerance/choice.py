@@ -11,7 +11,7 @@ from attnproc.ops.attention.arguments import Call
 from attnproc.ops.attention.tolerance import outcomes, probe
 from attnproc.runtime import choosing
 from attnproc.runtime.choosing import Backend, Choice
-from attnproc_kernels.attention.hopper.tuning import prefers_tall_tiles
+from attnproc_kernels.attention.hopper.tuning import Tiling, choose_tiling
 from attnproc_kernels.attention.problem import Forward, Problem
 from attnproc_kernels.runtime import cards
 
@@ -43,7 +43,7 @@ def refusals(call: Call, backend: str, tolerance: float) -> Iterator[str]:
         yield "on Turing the plan's kernels would have no tensor cores"
 
 
-def _kernels(problem: Problem, device: torch.device, family: str, skips: bool, tall_tiles: bool) -> Any:
+def _kernels(problem: Problem, device: torch.device, family: str, skips: bool, tiling: Tiling) -> Any:
     from attnproc_kernels.attention.tolerance.kernels import TolerantKernels
     from attnproc_kernels.runtime.launch import Card
 
@@ -51,7 +51,7 @@ def _kernels(problem: Problem, device: torch.device, family: str, skips: bool, t
     if family == "hopper":
         from attnproc_kernels.attention.hopper.kernels import HopperRoutes
 
-        return TolerantKernels(problem, card, HopperRoutes(problem, card, tall_tiles), skips)
+        return TolerantKernels(problem, card, HopperRoutes(problem, card, tiling), skips)
     from attnproc_kernels.attention.mma.kernels import MmaRoutes
 
     return TolerantKernels(problem, card, MmaRoutes(problem, card, skips), skips)
@@ -81,12 +81,12 @@ def within(tolerance: float, call: Call, exact: Choice) -> Choice:
     """The choice for a call with a tolerance, given that for the same call with none."""
     family = exact.explanation.backend
     skips = min(call.q_shape[1], call.v_shape[1]) >= TOKENS_TO_SKIP
-    tall_tiles = family == "hopper" and prefers_tall_tiles(call.q_shape, call.problem.mask_dtype is not None)
+    tiling = choose_tiling(call.problem, call.q_shape, call.v_shape[1]) if family == "hopper" else "plain"
     backend = Backend[Call](
         "tolerance",
         lambda call: refusals(call, family, tolerance),
         _kernels,
-        lambda call: (call.problem, call.device, family, skips, tall_tiles),
+        lambda call: (call.problem, call.device, family, skips, tiling),
     )
     found, kernels = choosing.first_able([backend], call, probe.check)
     if kernels is None:

@@ -17,7 +17,7 @@ _TOLERANCE = 0.05
 
 def check(kernels: Any, call: Call) -> None:
     """Each head is made for one route. It must take that, give what the reference gives on it, and be near exact."""
-    problem, scale = call.problem, call.problem.dim**-0.5
+    problem, scale = call.problem, call.problem.sample_scale
     q, k, v, mask = _awkward_input(problem)
     inputs = (*(x.to(call.device, problem.dtype) for x in (q, k, v)), mask if mask is None else mask.to(call.device))
     out, plan = kernels.bind(*inputs, scale, _TOLERANCE)(*inputs)
@@ -77,6 +77,7 @@ def _awkward_input(problem: Problem) -> tuple[Tensor, Tensor, Tensor, Tensor | N
     k[0, 3, 1:], v[0, 3, 1:] = 1000 * draw(problem.dim).sign(), 0
     q[0, :, 1:] -= (q[0, :, 1:] @ k[0, 3, 1] / k[0, 3, 1].square().sum() + 1e-4)[..., None] * k[0, 3, 1]
     q[0, 7, 1:] += 2e-4 * k[0, 3, 1]
+    q *= problem.dim**-0.5 / problem.sample_scale
     v *= torch.randn(problem.dim, generator=generator(), dtype=torch.float64, device="cpu").sign()  # A new answer.
     mask = None
     if problem.mask_dtype is not None:

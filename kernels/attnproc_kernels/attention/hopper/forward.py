@@ -1,8 +1,8 @@
 """O = softmax(Q K^T) V. One block a multiprocessor walks over tiles of queries.
 
-Each consumer chooses for each tile between the two softmaxes of `sweep`, by the scores of the first turn. A quick one
-can still fail. That tile is then not stored, and the block redoes it at its end. Its consumer stays careful meanwhile:
-that costs a sixth more, where a second failure would cost a whole tile.
+Each consumer `bets` for each tile on one of the softmaxes of `sweep`. If it loses, that tile is not stored, and the
+block redoes it at its end. The consumer stays careful meanwhile: that costs a sixth more, where a second loss would
+cost a whole tile.
 
 With lists each tile has a block of its own, because lists differ in length, and the hardware then balances them.
 """
@@ -14,6 +14,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from attnproc_kernels.attention.hopper import visits
+from attnproc_kernels.attention.hopper.bets import is_trustworthy, looks_sharp, looks_small
 from attnproc_kernels.attention.hopper.pipeline import (
     fill,
     matrix,
@@ -29,7 +30,7 @@ from attnproc_kernels.attention.hopper.pipeline import (
     write_scalar,
 )
 from attnproc_kernels.attention.hopper.row_sums import new_eighths
-from attnproc_kernels.attention.hopper.sweep import first_scores, is_trustworthy, log_total, looks_sharp, sweep
+from attnproc_kernels.attention.hopper.sweep import BARE, CAREFUL, QUICK, log_total, start_sweep, sweep
 from attnproc_kernels.attention.hopper.tile import ROWS, locate, row_indices, times
 from attnproc_kernels.attention.softmax import normalisers
 
@@ -66,7 +67,9 @@ def _next_item(s, item, WARPS: gl.constexpr, C: gl.constexpr):
     """A block's work: its own tiles, then `tiles + t` for each failed tile t in rising order, then `2 * tiles`."""
     tiles = s.layout.tiles
     following = item + gl.num_programs(0)
-    if following >= tiles:
+    if C.always_careful:
+        following = gl.where(following < tiles, following, 2 * tiles)
+    elif following >= tiles:
         mbarrier.wait(s.judged.index(0), 0)
         following = 2 * tiles
         for group in gl.static_range(C.groups):
@@ -100,15 +103,15 @@ def _producer(s, C: gl.constexpr):
 
 
 @gluon.jit
-def _store(s, sums, tile, held, wanted, GROUP: gl.constexpr, QUICK: gl.constexpr, C: gl.constexpr):
-    """Store a tile if it is `wanted` and right, and give back its queries' buffer. Returns whether it was right."""
-    layout = s.layout
+def _finish(s, start, tile, held, wanted, GROUP: gl.constexpr, SOFTMAX: gl.constexpr, C: gl.constexpr):
+    """Sweep a tile, store it if it is `wanted` and right, and give back its queries. Returns whether it was right."""
+    layout, sums = s.layout, sweep(s, start, SOFTMAX, C)
     # Behind `uniform` the compiler works this out again, and holds no registers for it across the sweep.
     batch, head, first = locate(uniform(tile), layout.queries, layout.heads, C)
     first += GROUP * ROWS
     if not C.out_by_q:
         release(s.rings.q, held)
-    is_right = is_trustworthy(sums, GROUP, C) if QUICK else gl.to_tensor(True)
+    is_right = gl.to_tensor(True) if SOFTMAX == CAREFUL else is_trustworthy(sums, GROUP, C)
     if wanted & is_right:
         out = times(sums.weighted, normalisers(sums.rounded)[0])
         tma.store_wait(0)
@@ -118,7 +121,7 @@ def _store(s, sums, tile, held, wanted, GROUP: gl.constexpr, QUICK: gl.constexpr
             stats, exists = s.stats + (batch * layout.heads + head) * layout.queries + rows, rows < layout.queries
             gl.store(stats, sums.reference, exists)
             stats += layout.all_heads * layout.queries
-            gl.store(stats, log_total(sums, layout.exponent, QUICK, C), exists)
+            gl.store(stats, log_total(sums, layout.exponent, SOFTMAX, C), exists)
     if C.out_by_q:
         tma.store_wait(0)
         release(s.rings.q, held)
@@ -131,13 +134,15 @@ def _do_tile(s, tile, done, wanted, wary, GROUP: gl.constexpr, C: gl.constexpr):
     batch, head, first = locate(tile, s.layout.queries, s.layout.heads, C)
     visit, held = visits.plan(s, batch, head, first + GROUP * ROWS, C), done * C.groups + GROUP
     q, step = matrix(s.buffers.q, receive(s.rings.q, held)), done * visit.turns
-    scores = first_scores(s, q, visit, step, C)
-    highest = gl.max(scores, 1)
-    # Biases are most often -10,000, or another stand-in for -inf that no fixed reference would survive.
-    if True if C.biased else wary | looks_sharp(highest, s.layout.exponent, GROUP):
-        is_right = _store(s, sweep(s, q, visit, step, scores, highest, False, C), tile, held, wanted, GROUP, False, C)
+    start = start_sweep(s, q, visit, step, C)
+    if C.always_careful:
+        is_right = _finish(s, start, tile, held, wanted, GROUP, CAREFUL, C)
+    elif C.base_two and (not wary) & looks_small(start.maxima, s.layout.exponent, GROUP):
+        is_right = _finish(s, start, tile, held, wanted, GROUP, BARE, C)
+    elif wary | looks_sharp(start.maxima, s.layout.exponent, GROUP):
+        is_right = _finish(s, start, tile, held, wanted, GROUP, CAREFUL, C)
     else:
-        is_right = _store(s, sweep(s, q, visit, step, scores, highest, True, C), tile, held, wanted, GROUP, True, C)
+        is_right = _finish(s, start, tile, held, wanted, GROUP, QUICK, C)
     return is_right
 
 
@@ -150,7 +155,7 @@ def _consumer(s, GROUP: gl.constexpr, C: gl.constexpr):
         wanted = (item < tiles) | (item == tiles + failed)
         is_right = _do_tile(s, _tile_of(s, item), done, wanted, failed < tiles, GROUP, C)
         failed = gl.where(wanted & (not is_right), item, failed)
-        if (item < tiles) & (item + gl.num_programs(0) >= tiles):
+        if not C.always_careful and (item < tiles) & (item + gl.num_programs(0) >= tiles):
             write_scalar(s.failed.index(GROUP), failed)
             mbarrier.arrive(s.judged.index(0))
         item = _next_item(s, item, 4, C)

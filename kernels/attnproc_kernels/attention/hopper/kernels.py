@@ -14,6 +14,7 @@ from attnproc_kernels.attention.hopper.forward import hopper_forward
 from attnproc_kernels.attention.hopper.pipeline import registers_at_launch
 from attnproc_kernels.attention.hopper.row_terms import TERMS_A_BLOCK, TermsLayout, pack_row_terms
 from attnproc_kernels.attention.hopper.tile import ROWS, Config, Layout
+from attnproc_kernels.attention.hopper.tuning import Tiling
 from attnproc_kernels.attention.portable.kernels import PortableKernels
 from attnproc_kernels.attention.problem import LOG2_E, Backward, Forward, Problem, score_unit
 from attnproc_kernels.attention.tolerance.routes import EXACT, LISTED, RouteLaunch
@@ -55,10 +56,17 @@ def _descriptors(dtype: torch.dtype, config: Config) -> list[Descriptor]:
     return [Descriptor(dtype, (1, 1, *block), gl.NVMMASharedLayout(128, 16, rank=4)) for block in blocks]
 
 
-def _forward_variant(problem: Problem, tall_tiles: bool, route: int | None = None) -> Variant:
-    config = _config(problem, tuning.tiles(problem, False, tall_tiles))
-    # Under a tolerance the statistics serve only to add the stand-ins, for which the rounded sums are the right ones.
-    config = replace(config, route=route or 0, exact_sums=problem.training and route is None)
+def _forward_variant(problem: Problem, tiling: Tiling, route: int | None = None) -> Variant:
+    # Biases are most often -10,000, or another stand-in for -inf that no fixed reference would survive.
+    always_careful = problem.biased or tiling == "brief"
+    config = replace(
+        _config(problem, tuning.forward_tiles(problem, tiling)),
+        always_careful=always_careful,
+        base_two=problem.base_two and not always_careful,
+        # Under a tolerance the statistics serve only to add the stand-ins, for which the rounded sums are right.
+        exact_sums=problem.training and route is None,
+        route=route or 0,
+    )
     tensors = (
         *_descriptors(problem.dtype, config),
         None if problem.mask_dtype is None else mask_survey.LEVELS,
@@ -71,7 +79,7 @@ def _forward_variant(problem: Problem, tall_tiles: bool, route: int | None = Non
 
 
 def _backward_variant(problem: Problem) -> Variant:
-    config = _config(problem, tuning.tiles(problem, True, False))
+    config = _config(problem, tuning.backward_tiles(problem))
     q, k, v, out = _descriptors(problem.dtype, config)
     terms = Descriptor(torch.float32, (1, TERMS_A_BLOCK.value), gl.NVMMASharedLayout(0, 32, rank=2))
     tensors = (q, k, v, out, terms, q, k, v, key_mask.WORDS if config.masked else None)
@@ -79,13 +87,13 @@ def _backward_variant(problem: Problem) -> Variant:
 
 
 class HopperKernels:
-    def __init__(self, problem: Problem, card: Card, tall_tiles: bool = False) -> None:
-        self.problem, self.card, self.tall_tiles = problem, card, tall_tiles
-        self.variants = {"forward": first_that_fits([_forward_variant(problem, tall_tiles)], card)}
+    def __init__(self, problem: Problem, card: Card, tiling: Tiling = "plain", small: bool = False) -> None:
+        self.problem, self.card = problem, card
+        self.variants = {"forward": first_that_fits([_forward_variant(problem, tiling)], card)}
         self.variants |= mask_survey.variants(problem)
         self.portable = None
         if problem.training and not tuning.has_backward(problem):
-            self.portable = PortableKernels(problem, card, backward_only=True)
+            self.portable = PortableKernels(problem, card, small, backward_only=True)
             self.variants |= self.portable.variants
         elif problem.training:
             self.variants["backward"] = backward = first_that_fits([_backward_variant(problem)], card)
@@ -146,12 +154,12 @@ class HopperKernels:
 class HopperRoutes:
     """The forward kernel under a tolerance. 8-bit products do not pay on this card."""
 
-    def __init__(self, problem: Problem, card: Card, tall_tiles: bool) -> None:
+    def __init__(self, problem: Problem, card: Card, tiling: Tiling) -> None:
         self.problem = problem
         listed = replace(problem, mask_dtype=None, training=True)  # It leaves statistics, as for a backward pass.
         self.variants = {
-            EXACT: first_that_fits([_forward_variant(problem, tall_tiles, EXACT)], card),
-            LISTED: first_that_fits([_forward_variant(listed, False, LISTED)], card),
+            EXACT: first_that_fits([_forward_variant(problem, tiling, EXACT)], card),
+            LISTED: first_that_fits([_forward_variant(listed, "plain", LISTED)], card),
         }
 
     def bind(self, route: int, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) -> RouteLaunch:

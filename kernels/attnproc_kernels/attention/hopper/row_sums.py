@@ -22,6 +22,18 @@ def shares_of(weights):
 
 
 @gluon.jit
+def total_of(shares, like):
+    return gl.convert_layout(gl.sum(shares, 1), like.type.layout)
+
+
+@gluon.jit
+def maxima_of(scores):
+    """The highest score of each share."""
+    maxima = gl.max(scores.reshape([ROWS, scores.shape[1] // SHARES, SHARES]), 1)
+    return gl.convert_layout(maxima, accumulator(SHARES), assert_trivial=True)
+
+
+@gluon.jit
 def peaks_of(weights):
     """The largest weight of each share. As integers, one instruction compares three."""
     bits = weights.to(gl.int32, bitcast=True).reshape([ROWS, weights.shape[1] // SHARES, SHARES])

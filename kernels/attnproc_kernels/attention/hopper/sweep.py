@@ -1,15 +1,14 @@
-"""One consumer's 64 queries against their keys, with a quick softmax or a careful one.
+"""One consumer's 64 queries against their keys, with one of three softmaxes.
 
-The softmax subtracts a reference from each score only to keep the exponential in range: any reference gives the same
-result. The careful one keeps a running maximum and subtracts it before scaling, which is right for every input.
+A softmax subtracts a reference from each score only to keep the exponential in range: any reference gives the same
+result. Only the first of these is right for every input, and `bets` says when to use the others.
 
-The quick one keeps the first turn's maximum, so it needs no more maxima, no rescaling, and only one fma a score.
-
-    bfloat16  has float32's range. The weights start far down in it, so later scores may rise by about 2^180.
-    float16   ends at 2^16, but the weights are float32 until they are rounded. A warp that finds one too large raises
-              its references and shrinks what it has. Scores may rise by about 2^127 a turn.
-
-`is_trustworthy` finds out afterwards whether they rose by more.
+    CAREFUL  keeps a running maximum, and subtracts it before scaling.
+    QUICK    keeps the first turn's maximum, so it needs no more maxima, no rescaling, and only one fma a score.
+             bfloat16 has float32's range. The weights start far down in it, so later scores may rise by about 2^180.
+             float16 ends at 2^16, but the weights are float32 until they are rounded. A warp that finds one too large
+             raises its references and shrinks what it has. Scores may rise by about 2^127 a turn.
+    BARE     is QUICK in bfloat16 where that fma would multiply by 1 and add 0. A weight is exp2(q.k).
 """
 
 from typing import Any, NamedTuple
@@ -19,14 +18,35 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
 from attnproc_kernels.attention.hopper import visits
-from attnproc_kernels.attention.hopper.pipeline import matrix, receive, release, uniform
-from attnproc_kernels.attention.hopper.row_sums import SHARES, add_rounded, peaks_of, shares_of, start_adding
+from attnproc_kernels.attention.hopper.pipeline import matrix, receive, release
+from attnproc_kernels.attention.hopper.row_sums import (
+    SHARES,
+    add_rounded,
+    maxima_of,
+    peaks_of,
+    shares_of,
+    start_adding,
+    total_of,
+)
 from attnproc_kernels.attention.hopper.tile import as_operand, by_row, start_product, times, zeros
 from attnproc_kernels.attention.softmax import finite_or_zero, normalisers, relative_weights
-from attnproc_kernels.attention.votes import any_in_group, reached_in_warp
+from attnproc_kernels.attention.votes import reached_in_warp
 
+CAREFUL, QUICK, BARE = gl.constexpr(0), gl.constexpr(1), gl.constexpr(2)
+# In bfloat16 the reference's own weight lies this many octaves below 1.
+_HEADROOM = gl.constexpr(60.0)
 # Two of them add up to a finite float16.
 _LARGEST_FLOAT16_WEIGHT = gl.constexpr(2.0**14)
+
+
+class Start(NamedTuple):
+    """A sweep after its first product."""
+
+    q: Any
+    visit: Any
+    step: Any
+    scores: Any
+    maxima: Any  # of their shares
 
 
 class Sums(NamedTuple):
@@ -44,33 +64,30 @@ def _start_scores(s, q, step, C: gl.constexpr):
 
 
 @gluon.jit
-def first_scores(s, q, visit, step, C: gl.constexpr):
+def start_sweep(s, q, visit, step, C: gl.constexpr):
     if C.masked:
         key = visits.first_key(visit, 0, C)
         level = visits.level_at(s, visit, key)
     scores = warpgroup_mma_wait(0, deps=[_start_scores(s, q, step, C)])
     release(s.rings.k, step)
-    return visits.masked(scores, s, visit, key, level, C) if C.masked else visits.without_padding(scores, visit, C)
-
-
-@gluon.jit
-def looks_sharp(highest, exponent, GROUP: gl.constexpr):
-    """Whether the first turn's maxima make a quick softmax a bad bet. So does a query that has seen no key yet."""
-    return uniform(any_in_group(gl.abs(highest * exponent) >= 128, GROUP)) != 0
+    scores = visits.masked(scores, s, visit, key, level, C) if C.masked else visits.without_padding(scores, visit, C)
+    return Start(q, visit, step, scores, maxima_of(scores))
 
 
 @gluon.jit
 def _offset(reference, exponent, C: gl.constexpr):
     """What a quick softmax subtracts from score * exponent."""
-    return gl.fma(reference, exponent, 0.0 if C.float16 else 60.0)
+    return gl.fma(reference, exponent, 0.0 if C.float16 else _HEADROOM)
 
 
 @gluon.jit
-def _weights(scores, reference, exponent, QUICK: gl.constexpr, C: gl.constexpr):
-    if QUICK:
+def _weights(scores, reference, exponent, SOFTMAX: gl.constexpr, C: gl.constexpr):
+    if SOFTMAX == CAREFUL:
+        return relative_weights(scores, reference[:, None], exponent)
+    elif SOFTMAX == QUICK:
         return gl.exp2(gl.fma(scores, exponent, -_offset(reference, exponent, C)[:, None]))
     else:
-        return relative_weights(scores, reference[:, None], exponent)
+        return gl.exp2(scores)
 
 
 @gluon.jit
@@ -87,11 +104,14 @@ def _within_float16(exact, peaks, sums, exponent, C: gl.constexpr):
 
 
 @gluon.jit
-def sweep(s, q, visit, step, scores, highest, QUICK: gl.constexpr, C: gl.constexpr):
-    """From the first turn's scores and their maxima to the `Sums` of all turns."""
-    BY_PRODUCT: gl.constexpr = QUICK and C.sum_by_product
-    exponent, reference = s.layout.exponent, finite_or_zero(highest)
-    exact = _weights(scores, reference, exponent, QUICK, C)
+def sweep(s, start, SOFTMAX: gl.constexpr, C: gl.constexpr):
+    """The `Sums` of all turns."""
+    FIXED: gl.constexpr = SOFTMAX != CAREFUL
+    BY_PRODUCT: gl.constexpr = FIXED and C.sum_by_product
+    q, visit, step, scores, maxima = start
+    exponent, highest = s.layout.exponent, gl.convert_layout(gl.max(maxima, 1), gl.SliceLayout(1, scores.type.layout))
+    reference = gl.full_like(highest, -_HEADROOM) if SOFTMAX == BARE else finite_or_zero(highest)
+    exact = _weights(scores, reference, exponent, SOFTMAX, C)
     # The compiler drops the peaks, and either sum of weights, where they are not used.
     sums, peaks = Sums(zeros(C.v_width), zeros(SHARES), shares_of(exact), reference), peaks_of(exact)
     v_slot, next_key = receive(s.rings.v, step), visits.first_key(visit, 1, C)
@@ -101,7 +121,7 @@ def sweep(s, q, visit, step, scores, highest, QUICK: gl.constexpr, C: gl.constex
         if C.masked:
             key, next_key = next_key, visits.first_key(visit, turn + 1, C)
             level = visits.level_at(s, visit, key)
-        if QUICK and C.float16:
+        if FIXED and C.float16:
             exact, sums = _within_float16(exact, peaks, sums, exponent, C)
         weighted, rounded_sum, exact_sum, reference = sums
         # Rounded here and not in the turn before: from Triton 3.8 on, a loop unpacks the 16-bit pairs that it carries.
@@ -116,23 +136,23 @@ def sweep(s, q, visit, step, scores, highest, QUICK: gl.constexpr, C: gl.constex
         release(s.rings.k, step + 1)
         if C.masked:
             scores = visits.masked(scores, s, visit, key, level, C)
-        if not QUICK:
+        if not FIXED:
             previous, highest = highest, gl.maximum(highest, gl.max(scores, 1))
             reference = finite_or_zero(highest)
             shrink = relative_weights(previous, reference, exponent)
-        exact = _weights(scores, reference, exponent, QUICK, C)
+        exact = _weights(scores, reference, exponent, SOFTMAX, C)
         peaks, more = peaks_of(exact), shares_of(exact)
-        exact_sum = exact_sum + more if QUICK else gl.fma(exact_sum, by_row(shrink, exact_sum), more)
+        exact_sum = exact_sum + more if FIXED else gl.fma(exact_sum, by_row(shrink, exact_sum), more)
         # Placed here, this wait also does the work of `keep_order`.
         v_slot = receive(s.rings.v, step + 1)
         weighted, weights = warpgroup_mma_wait(0, deps=[pending, weights])
         if BY_PRODUCT:
             rounded_sum = warpgroup_mma_wait(0, deps=[pending_sum])
         release(s.rings.v, step)
-        sums = Sums(weighted if QUICK else times(weighted, shrink), rounded_sum, exact_sum, reference)
+        sums = Sums(weighted if FIXED else times(weighted, shrink), rounded_sum, exact_sum, reference)
         step += 1
 
-    if QUICK and C.float16:
+    if FIXED and C.float16:
         exact, sums = _within_float16(exact, peaks, sums, exponent, C)
     weights = as_operand(exact, q.dtype, C.v_width)
     pending = warpgroup_mma(weights, matrix(s.buffers.v, v_slot), sums.weighted, is_async=True)
@@ -143,29 +163,14 @@ def sweep(s, q, visit, step, scores, highest, QUICK: gl.constexpr, C: gl.constex
     weighted, weights = warpgroup_mma_wait(0, deps=[pending, weights])
     release(s.rings.v, step)
     # A careful softmax's largest weight is exactly 1, so its rounding needs no cancelling.
-    divisor = _total(rounded_sum if QUICK else sums.exact, sums.reference)
-    return Sums(weighted, divisor, _total(sums.exact, sums.reference) if C.exact_sums else divisor, sums.reference)
+    divisor = total_of(rounded_sum if FIXED else sums.exact, sums.reference)
+    return Sums(weighted, divisor, total_of(sums.exact, sums.reference) if C.exact_sums else divisor, sums.reference)
 
 
 @gluon.jit
-def _total(shares, like):
-    return gl.convert_layout(gl.sum(shares, 1), like.type.layout)
-
-
-@gluon.jit
-def log_total(sums, exponent, QUICK: gl.constexpr, C: gl.constexpr):
+def log_total(sums, exponent, SOFTMAX: gl.constexpr, C: gl.constexpr):
     """The second of the statistics, beside `sums.reference`."""
     logarithm = normalisers(sums.exact)[1]
-    if QUICK:
+    if SOFTMAX != CAREFUL:
         logarithm -= gl.fma(sums.reference, exponent, -_offset(sums.reference, exponent, C))
     return logarithm
-
-
-@gluon.jit
-def is_trustworthy(sums, GROUP: gl.constexpr, C: gl.constexpr):
-    """Whether a quick softmax stayed in range. Every comparison fails on NaN."""
-    size = _total(gl.abs(sums.weighted), sums.reference)
-    sound = (sums.rounded < 2.0**120) & (sums.exact < 2.0**120) & (size < float("inf"))
-    if not C.float16:
-        sound &= size > 2.0**-100  # bfloat16's small weights can underflow beside tiny values.
-    return uniform(any_in_group(sound == 0, GROUP)) == 0

@@ -30,6 +30,8 @@ class Config:
     training: bool
     mask_by_query: bool = False
     biased: bool = False  # the mask is added
+    always_careful: bool = False  # no quick softmax is tried
+    base_two: bool = False  # the exponent is 1
     exact_sums: bool = False  # the statistics hold the sum of the weights before rounding
     out_by_q: bool = False  # the output leaves through the queries' buffer, since there is no room for another
     sum_by_product: bool = False  # the tensor cores add up the forward pass's weights

@@ -1,14 +1,17 @@
 """The Hopper kernels' tiles. Nothing here needs Gluon, so the choice can be made before anything of it is imported."""
 
 import math
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 
-from attnproc_kernels.attention.problem import FEW_KEYS, Problem
+from attnproc_kernels.attention.problem import SM90_MULTIPROCESSORS, Problem
 
-# Those of an H100 SXM or an H200. Not read from the card, so that every Hopper card gives the same bits.
-_MULTIPROCESSORS = 132
+Tiling = Literal["plain", "tall", "brief"]
+"""Of the forward pass. Tall tiles have 192 queries for 128. Brief ones are for a sweep of a few turns."""
+
+# Up to here the votes around a quick softmax cost more than it saves, and so does padding the keys to 128.
+_BRIEF_KEYS = 256
 
 
 class Tiles(NamedTuple):
@@ -27,29 +30,33 @@ def count_tiles(shape: torch.Size, rows: int) -> int:
     return batch * heads * math.ceil(tokens / rows)
 
 
-def prefers_tall_tiles(q_shape: torch.Size, masked: bool) -> bool:
-    """Whether the forward kernel ends sooner with 192 queries a tile than with 128, counting whole waves."""
-    if masked or q_shape[3] > 128:
-        return False
-    short, tall = (math.ceil(count_tiles(q_shape, rows) / _MULTIPROCESSORS) for rows in (128, 192))
+def choose_tiling(problem: Problem, q_shape: torch.Size, keys: int) -> Tiling:
+    if keys <= _BRIEF_KEYS:
+        return "brief"
+    if problem.mask_dtype is not None or max(widths(problem)) > 128:
+        return "plain"
+    plain, tall = (math.ceil(count_tiles(q_shape, rows) / SM90_MULTIPROCESSORS) for rows in (128, 192))
     # A tall wave does 1.5 times the work in less than 1.5 times the time, since a third consumer covers the others'
     # waits. They wait longest behind a padded head dim.
-    return tall * (1.25 if q_shape[3] % 64 else 1.4) < short
+    return "tall" if tall * (1.25 if problem.dim % 64 else 1.4) < plain else "plain"
 
 
-def loses_to_portable(problem: Problem, q_shape: torch.Size) -> str | None:
-    """Where the portable kernels' small programs are faster, in words."""
-    # Those read a bias in every tile, which costs more than a survey once there are many queries.
-    if problem.few_keys and not (problem.biased and q_shape[1] >= 1024):
-        return f"over {FEW_KEYS} keys or fewer"
-    if max(widths(problem)) > 128 and 2 * count_tiles(q_shape, 128) < _MULTIPROCESSORS:
-        return "in a small call above head dim 128"
+def loses_to_portable(problem: Problem, q_shape: torch.Size, keys: int) -> str | None:
+    """Where the portable kernels are faster, in words. Their programs are smaller, and start sooner."""
+    width = max(widths(problem))
+    waves = count_tiles(q_shape, 128) / SM90_MULTIPROCESSORS
+    if (keys <= 320 and waves * width <= 256) or (width > 128 and waves < 0.5):
+        return "in a small call"
+    if problem.few_keys and (q_shape[1] <= 128 or (keys <= 32 and width == 64)):
+        return "over so few tokens"
+    if problem.biased and problem.mask_by_head and problem.mask_vector > 1:
+        return "under a bias for each head and query, which it would have to copy"
     return None
 
 
 def has_backward(problem: Problem) -> bool:
     """Whether the backward kernel serves it too. If not, the portable kernels take that pass."""
-    return max(problem.dim, problem.v_dim) <= 128 and problem.masks_keys_at_most
+    return max(problem.dim, problem.v_dim) <= 128 and problem.masks_keys_at_most and not problem.few_keys
 
 
 def widths(problem: Problem) -> tuple[int, int]:
@@ -59,19 +66,23 @@ def widths(problem: Problem) -> tuple[int, int]:
     return 64 if problem.dim <= 64 else 128, 64 if problem.v_dim <= 64 else 128
 
 
-def tiles(problem: Problem, backward: bool, tall: bool) -> Tiles:
-    width = max(widths(problem))
-    narrow = width == 64
+def backward_tiles(problem: Problem) -> Tiles:
     # At head dim 64 a third consumer fits the registers, and keeps the tensor cores fed while two do exponentials.
     # The stages are what then fits shared memory.
-    if backward and narrow:
+    if max(widths(problem)) == 64:
         return Tiles(groups=3, columns=64, stages=6, held_stages=2)
-    if backward:
-        return Tiles(groups=2, columns=64, stages=4, held_stages=1)
+    return Tiles(groups=2, columns=64, stages=4, held_stages=1)
+
+
+def forward_tiles(problem: Problem, tiling: Tiling) -> Tiles:
+    width = max(widths(problem))
+    narrow = width == 64
     if width == 256:
         return Tiles(groups=2, columns=64, stages=2, held_stages=1, out_by_q=True)
+    if tiling == "brief":
+        return Tiles(groups=2, columns=64, stages=4, held_stages=2)
     # Summing on the tensor cores pays only where they wait for the softmax, which float16 makes longer.
-    if not tall or problem.mask_dtype is not None:
+    if tiling == "plain" or problem.mask_dtype is not None:
         by_product = narrow and problem.dtype == torch.float16
         return Tiles(groups=2, columns=128, stages=4 if narrow else 2, held_stages=2, sum_by_product=by_product)
     if narrow:

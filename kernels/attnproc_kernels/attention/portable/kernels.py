@@ -16,8 +16,8 @@ from attnproc_kernels.runtime.launch import Card, Offset, Pointer, Strides, Vari
 
 
 class PortableKernels:
-    def __init__(self, problem: Problem, card: Card, few_key_tiles: bool = False, backward_only: bool = False) -> None:
-        self.problem, self.card, self.few_key_tiles = problem, card, few_key_tiles
+    def __init__(self, problem: Problem, card: Card, small: bool = False, backward_only: bool = False) -> None:
+        self.problem, self.card, self.small = problem, card, small
         self.variants = {} if backward_only else {"forward": first_that_fits(self._candidates("forward"), card)}
         if problem.training:
             self.variants["dq"] = first_that_fits(self._candidates("dq"), card)
@@ -28,7 +28,8 @@ class PortableKernels:
     def _candidates(self, step: tuning.Pass) -> Iterator[Variant]:
         problem, target = self.problem, self.card.target
         tokens, rows = Pointer(problem.dtype, problem.vector), Pointer(torch.float32)
-        inputs = (tokens, tokens, tokens, None if problem.mask_dtype is None else Pointer(problem.mask_dtype))
+        mask = None if problem.mask_dtype is None else Pointer(problem.mask_dtype, problem.mask_vector)
+        inputs = (tokens, tokens, tokens, mask)
         dkv = parts.SHARES if problem.few_keys else tokens
         kernel, tensors = {
             "forward": (portable_forward, (*inputs, tokens, rows if problem.training else None)),
@@ -39,7 +40,7 @@ class PortableKernels:
         # Over longer sums the tensor cores' truncation would still show, so wide heads use plain float32.
         on_nvidia = target is not None and target.backend == "cuda"
         emulated = on_nvidia and problem.dtype == torch.float32 and not problem.wide_float32
-        for tiles in tuning.candidates(step, problem, self.card, self.few_key_tiles):
+        for tiles in tuning.candidates(step, problem, self.card, self.small):
             config = Config(
                 rows=tiles.streamed if step == "dkv" else tiles.held,
                 columns=tiles.held if step == "dkv" else tiles.streamed,
@@ -50,6 +51,7 @@ class PortableKernels:
                 causal=problem.causal,
                 prescaled=problem.prescaled,
                 mask_by_query=problem.mask_by_query,
+                mask_vector=problem.mask_vector,
                 precision="tf32x3" if emulated else "ieee",
             )
             yield Variant(kernel, tensors, Layout, config, problem.vector, tiles.warps, tiles.stages)

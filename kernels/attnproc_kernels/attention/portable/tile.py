@@ -22,6 +22,7 @@ class Config:
     causal: bool
     prescaled: bool
     mask_by_query: bool
+    mask_vector: int
     precision: str
 
 
@@ -88,6 +89,12 @@ def second_plane(layout):
 
 
 @triton.jit
+def _in_vectors(entries, C: tl.constexpr):
+    """The same number, in a form that tells the compiler what divides it."""
+    return entries // C.mask_vector * C.mask_vector
+
+
+@triton.jit
 def masked(scores, mask, layout, batch, head, queries, keys, C: tl.constexpr, EDGE: tl.constexpr):
     """The scores that the softmax sees. `queries` and `keys` are indices that broadcast to the tile, either way round.
 
@@ -96,10 +103,11 @@ def masked(scores, mask, layout, batch, head, queries, keys, C: tl.constexpr, ED
     if C.prescaled and (mask is None or mask.dtype.element_ty == tl.int1):
         scores *= layout.scale
     if mask is not None:
-        pointers = head_of(mask, layout.mask, batch, head) + keys.to(tl.int64) * layout.mask.key
-        inside = keys < layout.keys
+        pointers = mask + _in_vectors(batch * layout.mask.batch + head * layout.mask.head, C)
+        pointers += keys if C.mask_vector > 1 else keys.to(tl.int64) * layout.mask.key
+        inside = keys < _in_vectors(layout.keys, C)
         if C.mask_by_query:
-            pointers += queries.to(tl.int64) * layout.mask.query
+            pointers += queries.to(tl.int64) * _in_vectors(layout.mask.query, C)
             inside &= queries < layout.queries
         entries = tl.load(pointers, inside, 0)
         if mask.dtype.element_ty == tl.int1:

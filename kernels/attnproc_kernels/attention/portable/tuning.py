@@ -6,13 +6,11 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from attnproc_kernels.attention.problem import Problem
+from attnproc_kernels.attention.problem import SM90_MULTIPROCESSORS, Problem
 from attnproc_kernels.runtime.launch import Card
 
 Pass = Literal["forward", "dq", "dkv"]
 _SMALLEST = 16  # tl.dot takes nothing smaller
-# Those of an H100 SXM or an H200. Not read from the card, so that every sm90 card gives the same bits.
-_SM90_MULTIPROCESSORS = 132
 
 
 class Tiles(NamedTuple):
@@ -35,6 +33,8 @@ _SM90: dict[Pass, dict[int, Tiles]] = {
     "dq": {64: Tiles(128, 64, 8, 3), 128: Tiles(128, 64, 8, 3), 256: Tiles(64, 64, 4, 2), 512: Tiles(64, 32, 8, 1)},
     "dkv": {64: Tiles(64, 64, 4, 3), 128: Tiles(128, 32, 8, 3), 256: Tiles(32, 64, 8, 2), 512: Tiles(16, 32, 4, 2)},
 }
+# For a call that `is_small`, at a padded head dim of 128.
+_SM90_SMALL: dict[Pass, Tiles] = {"forward": Tiles(64, 64, 4, 2), "dq": Tiles(64, 64, 4, 2), "dkv": Tiles(64, 32, 4, 2)}
 # In two pieces, dK and dV of a head up to 192 wide leave registers for twice the keys.
 _SM90_SPLIT_DKV = Tiles(64, 32, 4, 2)
 # Not measured: sized so that the accumulators stay in registers and the buffers fit 99 KB.
@@ -68,15 +68,17 @@ def widths(dim: int, tiles: Tiles) -> tuple[int, int]:
     return (half, rest) if half - rest >= 32 and tiles.held >= 64 else (2 * half, 0)
 
 
-def has_few_key_tiles(dim: int, v_shape: torch.Size) -> bool:
-    """Whether wide heads, at 64 keys a tile, would leave half of an sm90 card without dK and dV to work on."""
-    batch, keys, kv_heads, v_dim = v_shape
-    return max(dim, v_dim) > 128 and 2 * batch * kv_heads * math.ceil(keys / 64) <= _SM90_MULTIPROCESSORS
+def is_small(problem: Problem, q_shape: torch.Size, v_shape: torch.Size) -> bool:
+    """Whether `_SM90` would make too few tiles for the card: of the queries, or in a wide head of the keys."""
+    (batch, queries, heads, _), (_, keys, kv_heads, _) = q_shape, v_shape
+    if (dim := max(problem.dim, problem.v_dim)) > 128:
+        return problem.training and 2 * batch * kv_heads * math.ceil(keys / 64) <= SM90_MULTIPROCESSORS
+    return dim > 64 and not problem.few_keys and batch * heads * math.ceil(queries / 128) <= 2 * SM90_MULTIPROCESSORS
 
 
-def candidates(step: Pass, problem: Problem, card: Card, few_key_tiles: bool) -> Iterator[Tiles]:
+def candidates(step: Pass, problem: Problem, card: Card, small: bool) -> Iterator[Tiles]:
     """The preferred tiles, then ever smaller ones for a card on which those do not fit."""
-    tiles = _preferred(step, problem, card, few_key_tiles)
+    tiles = _preferred(step, problem, card, small)
     while True:
         yield tiles
         if tiles.stages > 2:
@@ -91,7 +93,7 @@ def candidates(step: Pass, problem: Problem, card: Card, few_key_tiles: bool) ->
             return
 
 
-def _preferred(step: Pass, problem: Problem, card: Card, few_key_tiles: bool) -> Tiles:
+def _preferred(step: Pass, problem: Problem, card: Card, small: bool) -> Tiles:
     width = max(64, padded(problem.dim), padded(problem.v_dim))
     if card.target is None:
         return _INTERPRETED
@@ -101,6 +103,8 @@ def _preferred(step: Pass, problem: Problem, card: Card, few_key_tiles: bool) ->
         return _FEW_KEYS[step]
     if card.target.arch != 90:
         return _OTHERS[step][width]
-    if step == "dkv" and 128 < max(problem.dim, problem.v_dim) <= 192 and not few_key_tiles:
+    if small and width == 128:
+        return _SM90_SMALL[step]
+    if step == "dkv" and 128 < max(problem.dim, problem.v_dim) <= 192 and not small:
         return _SM90_SPLIT_DKV
     return _SM90[step][width]

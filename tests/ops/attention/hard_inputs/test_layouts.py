@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from attnproc_kernels.attention.portable.tuning import has_few_key_tiles
+from attnproc_kernels.attention.portable.tuning import is_small
+from attnproc_kernels.attention.problem import Problem
 from tests.reference import (
     DEVICE,
     KERNELS,
@@ -33,10 +34,10 @@ def test_head_dims_that_differ_or_fill_no_vector(target, dim, v_dim):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("dim", "v_dim"), [(160, 160), (192, 136), (24, 138)])
-def test_wide_heads_with_enough_keys_to_fill_the_card(dim, v_dim):
-    case = Target("triton", torch.bfloat16).case(2, 197, 645, heads=8, kv_heads=4, dim=dim, v_dim=v_dim)
-    assert not has_few_key_tiles(dim, case.v.shape)
+@pytest.mark.parametrize(("dim", "v_dim"), [(72, 72), (128, 128), (160, 160), (192, 136), (24, 138)])
+def test_enough_tokens_to_fill_the_card(dim, v_dim):
+    case = Target("triton", torch.bfloat16).case(2, 2197, 645, heads=8, kv_heads=4, dim=dim, v_dim=v_dim)
+    assert not is_small(Problem.of(case.q, case.v, None, False, 1.0, True), case.q.shape, case.v.shape)
     check(case)
 
 

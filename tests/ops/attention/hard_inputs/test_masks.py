@@ -6,6 +6,7 @@ import math
 import pytest
 import torch
 
+from attnproc_kernels.attention.problem import Problem
 from tests.reference import (
     DEVICE,
     KEYS,
@@ -84,6 +85,20 @@ def test_a_mask_over_77_keys_has_any_strides(target, layout, spelling):
         "one element in": mask(155)[1:].view(2, 1, 1, 77),
     }
     check(target.case(2, 21, 77, heads=2, mask=masks[layout]))
+
+
+@once_a_backend
+@pytest.mark.parametrize("spelling", ["bool", "-inf"])
+@pytest.mark.parametrize(
+    ("start", "keys", "pitch", "in_vectors"),
+    [(0, 144, 144, True), (16, 144, 176, True), (1, 144, 176, False), (0, 144, 145, False), (0, 141, 144, False)],
+)
+def test_a_mask_is_read_16_bytes_at_a_time_only_if_every_row_allows(target, spelling, start, keys, pitch, in_vectors):
+    queries = QUERIES if ON_GPU else 9
+    mask = spelled(coins(2, 2, queries, pitch), spelling, target.dtype)[..., start : start + keys]
+    case = target.case(2, queries, keys, heads=2, mask=mask)
+    assert (Problem.of(case.q, case.v, mask, False, 1.0, True).mask_vector > 1) == in_vectors
+    check(case)
 
 
 @in_half_precision

@@ -9,6 +9,7 @@ Without torch's caching allocator each tensor ends where its allocation does, so
 import pytest
 import torch
 
+from attnproc_kernels.attention.problem import BASE_TWO_SCALE
 from tests.reference import DEVICE, KERNELS, ON_GPU, Target, check, on, once_a_backend, run
 
 LENGTHS = [(1, 1), (1, 129), (63, 77), (193, 127), (385, 257)] if ON_GPU else [(1, 1), (1, 129), (65, 77)]
@@ -20,12 +21,16 @@ LENGTHS = [(1, 1), (1, 129), (63, 77), (193, 127), (385, 257)] if ON_GPU else [(
     [
         *((dim, kind) for dim in (40, 72, 128) for kind in ("plain", "key mask", "causal bias")),
         *[(72, "key bias"), (128, "mask"), (128, "bias"), (200, "plain"), (256, "mask")] * ON_GPU,
+        *[(64, "base two"), (64, "aligned mask"), (128, "aligned bias")] * ON_GPU,
     ],
 )
 def test_ragged_lengths_in_their_own_allocations(target, dim, kind):
     for queries, keys in LENGTHS:
+        keys += -keys % 16 if "aligned" in kind else 0
         case = target.case(2 if ON_GPU else 1, queries, keys, heads=2, kv_heads=1, dim=dim)
-        if kind != "plain":
+        if kind == "base two":
+            case.scale = BASE_TWO_SCALE
+        elif kind != "plain":
             shape = (len(case.q), 1, 1, keys) if "key" in kind else (2, queries, keys)
             case.mask = (torch.rand(shape) < 0.7).to(DEVICE) if "mask" in kind else target.random(*shape)
             case.causal = "causal" in kind

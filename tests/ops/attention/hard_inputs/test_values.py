@@ -120,6 +120,16 @@ def test_a_first_tile_far_below_the_rest(target):
 
 
 @on_every_backend
+@pytest.mark.parametrize("by", [-50_000, -40_000, -300, 300, 40_000])
+def test_all_scores_far_from_zero(target, by):
+    """A fixed reference takes a common offset away, up to 2^16 octaves. Above it, one key outgrows float16."""
+    case = target.case(keys=700)
+    lift(case, slice(None), by)
+    case.q[:, ::5, :, 1], case.k[..., 1], case.k[:, 300, :, 1] = 8, 0, 14
+    check(case)
+
+
+@on_every_backend
 @pytest.mark.parametrize("by", [8, 30, 60])
 def test_large_values_do_not_overflow_the_accumulator(target, by):
     """The row's sum is finite under a stale softmax reference, but its product with v is not."""

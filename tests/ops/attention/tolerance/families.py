@@ -17,7 +17,7 @@ def kernels(problem, device, skips, rounds, rules):
         from attnproc_kernels.attention.mma.kernels import MmaRoutes
 
         card = Card.of(torch.device("cuda", 0))
-        routes = MmaRoutes(problem, card, skips) if rounds else HopperRoutes(problem, card, False)
+        routes = MmaRoutes(problem, card, skips) if rounds else HopperRoutes(problem, card, "plain")
     return TolerantKernels(problem, card, routes, skips, rules)
 
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import attnproc
+from attnproc_kernels.attention.problem import BASE_TWO_SCALE
 from tests.conftest import ARCHITECTURE
 from tests.ops.attention.tolerance import scenes
 
@@ -47,6 +48,15 @@ def test_every_kind_of_call_is_within_the_tolerance_and_knows_its_error(trap, di
     assert out.is_contiguous() and out.dtype == dtype
     assert errors.max() <= 0.05 and outcome.error == pytest.approx(errors.mean().item(), rel=0.2)
     assert "skips tiles" in str(attnproc.explain(*inputs, mask=mask, tolerance=0.05))
+
+
+@pytest.mark.parametrize("trap", [scenes.nothing, scenes.padded_prompt])
+def test_queries_that_were_scaled_beforehand(trap):
+    (q, k, v), mask = scene(trap, dim=64)
+    with attnproc.measure() as measured:
+        out = attnproc.attention(q / 8 / BASE_TWO_SCALE, k, v, mask=mask, scale=BASE_TWO_SCALE, tolerance=0.05)
+    (outcome,) = measured.layers.values()
+    assert scenes.errors(out, scenes.exact(q, k, v, mask)).max() <= 0.05 and outcome.kept < 0.6
 
 
 def test_packed_projections_and_grouped_heads():
