@@ -15,10 +15,10 @@ from attnproc_kernels.prologue import Form, Norm, Rope, Stream
 _PER_STREAM = 5
 
 
-def recipe(stream: Stream) -> tuple[str, float, bool, bool]:
+def recipe(stream: Stream) -> tuple[str, float, bool, bool, float]:
     """What is done to a stream, apart from the tensors that it is done with."""
     _, norm, rope = stream
-    return norm.kind, norm.eps, norm.across_heads, rope is not None and rope.pairwise
+    return norm.kind, norm.eps, norm.across_heads, rope is not None and rope.pairwise, norm.gain
 
 
 def flatten(streams: Sequence[Stream]) -> tuple[list[Tensor], tuple[Any, ...]]:
@@ -32,21 +32,34 @@ def flatten(streams: Sequence[Stream]) -> tuple[list[Tensor], tuple[Any, ...]]:
 
 
 def _unflatten(
-    tensors: Sequence[Tensor], present: list[bool], kind: str, eps: float, across_heads: bool, pairwise: bool
+    tensors: Sequence[Tensor],
+    present: list[bool],
+    kind: str,
+    eps: float,
+    across_heads: bool,
+    pairwise: bool,
+    gain: float = 1.0,
 ) -> list[Stream]:
     remaining = iter(tensors)
     slots: list[Any] = [next(remaining) if there else None for there in present]
     return [
-        Stream(x, Norm(kind, eps, across_heads, weight, bias), None if cos is None else Rope(cos, sin, pairwise))
+        Stream(x, Norm(kind, eps, across_heads, weight, bias, gain), None if cos is None else Rope(cos, sin, pairwise))
         for x, weight, bias, cos, sin in (slots[i : i + _PER_STREAM] for i in range(0, len(slots), _PER_STREAM))
     ]
 
 
 @torch.library.custom_op("attnproc::prologue", mutates_args=())
 def prologue(
-    tensors: list[Tensor], backend: str, present: list[bool], kind: str, eps: float, across_heads: bool, pairwise: bool
+    tensors: list[Tensor],
+    backend: str,
+    present: list[bool],
+    kind: str,
+    eps: float,
+    across_heads: bool,
+    pairwise: bool,
+    gain: float = 1.0,
 ) -> Tensor:
-    return backends.forward(_unflatten(tensors, present, kind, eps, across_heads, pairwise), Settings(backend))
+    return backends.forward(_unflatten(tensors, present, kind, eps, across_heads, pairwise, gain), Settings(backend))
 
 
 @prologue.register_fake
@@ -67,9 +80,10 @@ def prologue_backward(
     eps: float,
     across_heads: bool,
     pairwise: bool,
+    gain: float = 1.0,
 ) -> tuple[Tensor, Tensor]:
     """For one stream. The second result is empty unless `affine_grad`."""
-    (stream,) = _unflatten(tensors, present, kind, eps, across_heads, pairwise)
+    (stream,) = _unflatten(tensors, present, kind, eps, across_heads, pairwise, gain)
     dx, d_affine = backends.backward(d_out, stream, affine_grad, Settings(backend))
     return dx, dx.new_empty(0, dtype=reference.wide_dtype(dx)) if d_affine is None else d_affine
 
@@ -118,7 +132,7 @@ def _needs_the_reference(d_out: Tensor) -> bool:
 
 
 prologue.register_autograd(
-    lambda ctx, d_out: (_gradients(ctx, d_out, ctx.needs_input_grad[0]), *[None] * 6),
+    lambda ctx, d_out: (_gradients(ctx, d_out, ctx.needs_input_grad[0]), *[None] * (len(ctx.needs_input_grad) - 1)),
     setup_context=lambda ctx, inputs, output: _save(ctx, inputs[0], Settings(inputs[1]), *inputs[2:]),
 )
 

@@ -19,7 +19,7 @@ class Call(NamedTuple):
 
 
 def check(launchers: Any, call: Call) -> None:
-    """Compare with the reference on the CPU: a ragged length, some tokens unrotated, a mean and a large eps."""
+    """Compare with the reference on the CPU: a ragged length, some tokens unrotated, a mean, a large eps, a gain."""
     form, task, device = call
     random, dtype = generator(), form.dtypes[0]
     shape, width, table = (2, 11, form.heads, form.dim), (form.norm_width,), (8, form.dim)
@@ -31,7 +31,7 @@ def check(launchers: Any, call: Call) -> None:
     def moved(*where: Any) -> tuple[Stream, Any]:
         to: list = [t if t is None else t.to(*where) for t in (x, weight, bias, cos, sin, d_out)]
         rope = None if cos is None else Rope(to[3], to[4], form.pairwise)
-        return Stream(to[0], Norm(form.kind, 0.25, form.across_heads, to[1], to[2]), rope), to[5]
+        return Stream(to[0], Norm(form.kind, 0.25, form.across_heads, to[1], to[2], 0.75), rope), to[5]
 
     (stream, d_out_there), (exact, exact_d_out) = moved(device), moved(torch.float32)
     if task == "forward":

@@ -28,7 +28,7 @@ def forward(stream: Stream) -> Tensor:
             y = y * norm.weight
         if norm.bias is not None:
             y = y + norm.bias
-        y = y.reshape(x.shape)
+        y = (y if norm.gain == 1 else y * norm.gain).reshape(x.shape)
     if rope is not None:
         cos, sin = _tables(rope, y)
         y = torch.addcmul(_quarter_turn(y) * sin, y, cos)
@@ -38,7 +38,7 @@ def forward(stream: Stream) -> Tensor:
 def backward(d_out: Tensor, stream: Stream, affine_grad: bool) -> tuple[Tensor, Tensor | None]:
     """The gradient of a normed stream's x and, if asked for, those of the weight and any bias as a tensor's rows."""
     x, norm, rope = stream
-    dy = d_out.to(wide_dtype(x))
+    dy = d_out.to(wide_dtype(x)) * norm.gain
     if rope is not None:
         cos, sin = _tables(rope, dy)
         dy = dy * cos - _quarter_turn(dy * sin)

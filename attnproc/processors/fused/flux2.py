@@ -19,6 +19,7 @@ from attnproc.ops.swiglu.function import join_swiglu
 from attnproc.processors.examples import DIM, HEADS, IMAGE, WIDTH, keep, rope_tables, tokens
 from attnproc.processors.fused import flux
 from attnproc.processors.fused.parts import NORM_CODE, QK_NORMS, is_watched, read_norms, read_rope
+from attnproc.processors.fused.steps import fold_scale
 from attnproc.settings import Settings
 from attnproc_kernels.prologue import Stream
 
@@ -76,9 +77,10 @@ class Flux2ParallelProcessor(Flux2ParallelSelfAttnProcessor):
         width = total * attn.inner_dim // (3 * attn.inner_dim + attn.mlp_hidden_dim * attn.mlp_mult_factor)
         *qkv, mlp = projected.split_with_sizes([width, width, width, total - 3 * width], -1)
         q, k, v = (torch.unflatten(x, -1, (-1, attn.head_dim)) for x in qkv)
-        q = prologue(Stream(q, norms[0], rope), settings=settings)
+        q_norm, scale = fold_scale(q, norms[0])
+        q = prologue(Stream(q, q_norm, rope), settings=settings)
         k = prologue(Stream(k, norms[1], rope), settings=settings)
-        attended = attend(q, k, v, settings, attention_mask).flatten(2)
+        attended = attend(q, k, v, settings, attention_mask, scale=scale).flatten(2)
         del projected, qkv, q, k, v
         return attn.to_out(join_swiglu(attended, mlp, settings))
 

@@ -12,6 +12,7 @@ from attnproc.ops.attention.function import attend
 from attnproc.ops.prologue.function import prologue
 from attnproc.processors.fused.parts import is_watched
 from attnproc.settings import Settings
+from attnproc_kernels.attention.problem import BASE_TWO_SCALE
 from attnproc_kernels.prologue import Norm, Rope, Stream
 
 
@@ -24,12 +25,25 @@ class Layer(NamedTuple):
     scale: float | None = None  # Most families ignore `attn.scale`.
 
 
+def fold_scale(q: Tensor, *norms: Norm, scale: float | None = None) -> tuple[Any, ...]:
+    """(*norms, scale) for the same attention, with the queries' norms scaling them so that q.k is a power of two.
+
+    That saves the Hopper kernel a multiplication for each score, and adds no rounding. float16 would gain nothing,
+    since its weights always need a reference.
+    """
+    if q.dtype != torch.bfloat16 or any(norm.kind == "none" for norm in norms):
+        return *norms, scale
+    gain = (q.shape[-1] ** -0.5 if scale is None else scale) / BASE_TWO_SCALE
+    return *(Norm(*norm[:-1], gain=gain) for norm in norms), BASE_TWO_SCALE
+
+
 def attend_alone(layer: Layer, tokens: Tensor, rope: Rope | None = None, mask: Tensor | None = None) -> Tensor:
     """Self-attention up to the output projection."""
     q, k, v = _project(layer, tokens, "to_qkv", ("to_q", "to_k", "to_v"))
-    q = prologue(Stream(q, layer.norms[0], rope), settings=layer.settings)
+    q_norm, scale = fold_scale(q, layer.norms[0], scale=layer.scale)
+    q = prologue(Stream(q, q_norm, rope), settings=layer.settings)
     k = prologue(Stream(k, layer.norms[1], rope), settings=layer.settings)
-    return attend(q, k, v, layer.settings.in_layer(layer.attn), mask, scale=layer.scale).flatten(2)
+    return attend(q, k, v, layer.settings.in_layer(layer.attn), mask, scale=scale).flatten(2)
 
 
 def attend_jointly(
@@ -51,13 +65,14 @@ def attend_jointly(
     del text_v, image_v
     k = prologue(Stream(text_k, text_k_norm, text_rope), Stream(image_k, image_k_norm, image_rope), settings=settings)
     del text_k, image_k
+    text_q_norm, image_q_norm, scale = fold_scale(image_q, text_q_norm, image_q_norm, scale=layer.scale)
     streams = Stream(text_q, text_q_norm, text_rope), Stream(image_q, image_q_norm, image_rope)
     del text_q, image_q
 
     if k.shape[0] == 1:
         q = prologue(*streams, settings=settings)
         del streams
-        return attend(q, k, v, settings, mask, scale=layer.scale).flatten(2).split_with_sizes(lengths, 1)
+        return attend(q, k, v, settings, mask, scale=scale).flatten(2).split_with_sizes(lengths, 1)
     # In a larger batch, slices of one output are not contiguous and Linear would copy them.
     if torch.compiler.is_compiling() and not torch.is_grad_enabled():
         parts = tuple(prologue(stream, settings=settings) for stream in streams)  # The compiler norms these in place.
@@ -68,7 +83,7 @@ def attend_jointly(
     del streams
     masks = (mask, mask) if mask is None or mask.shape[2] == 1 else mask.split_with_sizes(lengths, 2)
     return tuple(
-        attend(queries, k, v, settings, rows, scale=layer.scale).flatten(2)
+        attend(queries, k, v, settings, rows, scale=scale).flatten(2)
         for queries, rows in zip(parts, masks, strict=True)
     )
 

@@ -16,6 +16,7 @@ class Norm(NamedTuple):
     across_heads: bool = False
     weight: Tensor | None = None
     bias: Tensor | None = None
+    gain: float = 1.0  # Multiplies the result before its one rounding.
 
 
 class Rope(NamedTuple):

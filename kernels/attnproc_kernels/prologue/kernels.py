@@ -1,7 +1,7 @@
 """The prologue's two kernels. A tile is [tokens, heads, dim] and holds every head of its tokens.
 
     unit = (x - mean(x)) * r,  r = rsqrt(mean((x - mean(x))^2) + eps)     an RMS norm leaves mean(x) out
-    y    = unit * weight + bias
+    y    = (unit * weight + bias) * gain
     out  = y * cos + turn(y) * sin                                        turn(a, b) = (-b, a) on adjacent channels
 
 Both are bound by memory: each element is read once and written once, 16 bytes at a time, and stays in its thread.
@@ -34,6 +34,7 @@ class Layout(NamedTuple):
     programs_per_sample: int
     unrotated: int
     eps: float
+    gain: float
     x: Strides
     out: Strides  # Of the result: out, or dx.
     d_out: Strides
@@ -58,7 +59,7 @@ def forward(x_ptr, weight_ptr, bias_ptr, cos_ptr, sin_ptr, out_ptr, layout, C: t
         cos, sin = _load_tables(cos_ptr, sin_ptr, layout, tile, C)
 
     y, _ = _standardize(x, layout.eps, tile, C)
-    y = tl.fma(y, weight, bias)
+    y = tl.fma(y, weight, bias) * layout.gain
     if cos_ptr is not None:
         y = tl.fma(y, cos, _turn(y) * sin)
     tl.store(out_ptr + _offsets(layout.out, tile), y, tile.inside)
@@ -72,7 +73,7 @@ def backward(x_ptr, weight_ptr, bias_ptr, cos_ptr, sin_ptr, dx_ptr, d_out_ptr, s
     for step in range(C.tiles):
         tile = _locate(step, layout, C)
         x = _load(x_ptr, layout.x, tile)
-        dy = _load(d_out_ptr, layout.d_out, tile)
+        dy = _load(d_out_ptr, layout.d_out, tile) * layout.gain
         weight = _load_affine(weight_ptr, 1.0, tile, C)
         if cos_ptr is not None:
             cos, sin = _load_tables(cos_ptr, sin_ptr, layout, tile, C)

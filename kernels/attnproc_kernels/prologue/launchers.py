@@ -77,18 +77,18 @@ def representative_variants(half: torch.dtype) -> Iterator[Variant]:
     return (variant(form, task) for form in forms for task in TASKS)
 
 
-def _extent(stream: Stream) -> tuple[torch.device, int, int, int, float]:
+def _extent(stream: Stream) -> tuple[torch.device, int, int, int, tuple[float, float]]:
     x, norm, rope = stream
-    return x.device, x.shape[0], x.shape[1], 0 if rope is None else rope.cos.shape[0], norm.eps
+    return x.device, x.shape[0], x.shape[1], 0 if rope is None else rope.cos.shape[0], (norm.eps, norm.gain)
 
 
 @functools.lru_cache(maxsize=1024)
 def _bind(
-    form: Form, task: str, device: torch.device, batch: int, tokens: int, rotated: int, eps: float, *strides: tuple
+    form: Form, task: str, device: torch.device, batch: int, tokens: int, rotated: int, norm: tuple, *strides: tuple
 ) -> tuple[Callable[..., None], int]:
     chosen = variant(form, task)
     per_sample = cdiv(tokens, chosen.config.tile_tokens * chosen.config.tiles)
-    layout = kernels.Layout(tokens, per_sample, tokens - rotated, eps, *(Strides(*each[:3]) for each in strides))
+    layout = kernels.Layout(tokens, per_sample, tokens - rotated, *norm, *(Strides(*each[:3]) for each in strides))
     return chosen.bind(device, batch * per_sample, layout), batch * per_sample
 
 

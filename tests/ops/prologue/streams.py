@@ -19,6 +19,7 @@ def stream(
     pairwise=False,
     weight_dtype=None,
     table_dtype=torch.float32,
+    gain=1.0,
 ):
     """`rotated` is the number of tokens that the tables cover: all unless given, and with 0 there are no tables."""
     _, tokens, heads, dim = shape
@@ -31,7 +32,8 @@ def stream(
     weight, bias = parameter() if affine else None, parameter() if affine and kind == "layer" else None
     angles = 7 * torch.rand(tokens if rotated is None else rotated, dim)
     tables = (table.to(device, table_dtype) for table in (angles.cos(), angles.sin()))
-    return Stream(x, Norm(kind, 1e-2, across_heads, weight, bias), None if rotated == 0 else Rope(*tables, pairwise))
+    norm = Norm(kind, 1e-2, across_heads, weight, bias, gain)
+    return Stream(x, norm, None if rotated == 0 else Rope(*tables, pairwise))
 
 
 def trainable(streams):
@@ -52,7 +54,7 @@ def _exact_forward(x, norm, rope):
     y = x.double().flatten(2) if norm.across_heads else x.double()
     y = (F.layer_norm if norm.kind == "layer" else F.rms_norm)(y, y.shape[-1:], eps=norm.eps)
     y = y if norm.weight is None else y * norm.weight.double()
-    y = (y if norm.bias is None else y + norm.bias.double()).reshape(x.shape)
+    y = (y if norm.bias is None else y + norm.bias.double()).reshape(x.shape) * norm.gain
     if rope is None:
         return y
     still, moving = y.split([x.shape[1] - len(rope.cos), len(rope.cos)], 1)

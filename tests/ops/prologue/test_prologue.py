@@ -22,6 +22,7 @@ FORMS = {
     "qwen": {"shape": (1, 5, 24, 128), "pairwise": True, "weight_dtype": torch.float32},
     "ltx": {"shape": (1, 9, 1, 2048)},
     "auraflow": {"shape": (2, 5, 12, 256), "kind": "layer", "affine": False, "rotated": 0},
+    "with a gain": {"shape": (2, 9, 48, 64), "kind": "layer", "rotated": 6, "gain": 0.18},
     "padded": {"shape": (2, 19, 3, 40), "kind": "layer", "rotated": 1},
     "padded across heads": {"shape": (2, 19, 3, 6), "kind": "layer", "across_heads": True},
     "no weights": {"shape": (3, 140, 2, 16), "affine": False},
@@ -141,7 +142,9 @@ def test_forward_derivative(device):
     torch.testing.assert_close(along_tangent, (exact([one], d_out)[1] * tangent).sum(), rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("options", [{"kind": "layer"}, {"affine": False, "rotated": 0}], ids=["full", "bare"])
+@pytest.mark.parametrize(
+    "options", [{"kind": "layer", "gain": 0.5}, {"affine": False, "rotated": 0}], ids=["full", "bare"]
+)
 def test_operators_pass_opcheck(device, options):
     streams = [stream(device, shape=(2, n, 2, 16), **options) for n in (3, 5)]
     tensors, description = operator.flatten(streams)

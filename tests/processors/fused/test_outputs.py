@@ -205,7 +205,7 @@ def test_cogvideox_without_norms_still_rotates(device):
 @pytest.mark.parametrize("name", NAMES)
 def test_half_precision_error_is_no_worse_than_stock(device, name, batch, dtype):
     head_dim = real_head_dim(name)
-    stock, inputs = denoiser(name, head_dim=head_dim, batch=batch, size=14, device=device, dtype=dtype)
+    stock, inputs = denoiser(name, head_dim=head_dim, batch=batch, size=18, device=device, dtype=dtype)
     # A denoiser's own rounding would drown a layer's, so each layer is compared on the inputs that it had.
     calls = []
     for layer in (module for module in stock.modules() if hasattr(module, "processor")):

@@ -7,6 +7,8 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
+from attnproc.ops.attention import binding
+from attnproc_kernels.attention.problem import BASE_TWO_SCALE
 from tests.pipelines import FAMILIES as MAIN_FAMILIES
 from tests.pipelines import no_sdpa, predict
 from tests.processors.fused.models import (
@@ -85,12 +87,29 @@ def test_autocast(device, name):
     assert_error_like_stock(results, stock_gradients(stock, inputs, autocast=torch.bfloat16), exact)
 
 
+@pytest.mark.not_on_turing
+@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
+@pytest.mark.parametrize("name", ["cogvideox-5b", "flux2"])
+def test_bfloat16_queries_reach_attention_already_scaled(device, monkeypatch, name, compiled):
+    stock, inputs = denoiser(name, dtype=torch.bfloat16, device=device)
+    wide, wide_inputs = denoiser(name, device=device)
+    wide.load_state_dict(stock.state_dict())
+    ours, scales, forward = patched(stock), set(), binding.forward
+    monkeypatch.setattr(binding, "forward", lambda *call: scales.add(call[-1].scale) or forward(*call))
+    if compiled:
+        torch.compiler.reset()
+        ours.transformer_blocks[0].compile(fullgraph=True, dynamic=True, backend="aot_eager")
+    results = gradients(ours, inputs)
+    assert scales == {BASE_TWO_SCALE}
+    assert_error_like_stock(results, stock_gradients(stock, inputs), gradients(wide, wide_inputs))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("batch", [1, 2])
 @pytest.mark.parametrize("name", FAMILIES)
 @pytest.mark.not_on_turing
 def test_bfloat16_gradients_are_as_good_as_stock_and_repeat(device, name, batch):
-    options = {"head_dim": real_head_dim(name), "batch": batch, "size": 14, "device": device}
+    options = {"head_dim": real_head_dim(name), "batch": batch, "size": 18, "device": device}
     stock, inputs = denoiser(name, dtype=torch.bfloat16, **options)
     wide, wide_inputs = denoiser(name, **options)
     wide.load_state_dict(stock.state_dict())
