@@ -12,6 +12,7 @@ from functools import partial
 from html import escape
 from pathlib import Path
 
+from attnproc.cli.bench.peers import PEERS
 from attnproc.cli.bench.plan import SECTIONS, Case
 from attnproc.cli.bench.results import Record, Results, both, duration, mebibytes, teraflops
 from attnproc.cli.models import MODELS
@@ -53,13 +54,16 @@ def _table(records: Iterable[tuple[Case, Record]], labels: dict[str, Column], fi
         cells = [column(case, record) for column in labels.values()]
         for outcome in ("failed", "refused"):
             if outcome in record:
-                return [*cells, outcome, *[""] * (len(figures) - 1)]
+                return [*cells, "not installed" if record.get("absent") else outcome, *[""] * (len(figures) - 1)]
         return [*cells, *(column(case, record) for column in figures.values())]
 
     return _markdown([*labels, *figures], (row(case, record) for case, record in records))
 
 
 def _rival(case: Case, record: Record) -> str:
+    if peer := PEERS.get(case.against):
+        title = f"{peer.title}, deterministic" if peer.options.get("deterministic") else peer.title
+        return f"{title} ({record['theirs']['version']})" if "theirs" in record else title
     if case.against != "sdpa":
         return KERNEL_NAMES[case.against]
     kernel = record.get("theirs", {}).get("kernel")

@@ -15,7 +15,7 @@ def results(monkeypatch):
         "workload": "1 x 2",
         "backends": ["hopper"],
         "speedup": 1.25,
-        "theirs": {"seconds": 5e-4, "memory": 3 * 2**20, "error": 2e-3, "kernel": "cudnn"},
+        "theirs": {"seconds": 5e-4, "memory": 3 * 2**20, "error": 2e-3, "kernel": "cudnn", "version": "1.2"},
         "ours": {"seconds": 4e-4, "memory": 2 * 2**20, "error": 3e-3},
         "flops": 2e11,
         "difference": 1e-2,
@@ -38,6 +38,15 @@ def test_every_record_has_one_row(results):
 def test_a_failure_stays_in_sight(results):
     results.records[Case("step", "flux", "bf16", "stock")] = {"workload": "Flux", "failed": "out of memory"}
     assert "| flux | bf16 | failed |" in render.TABLES["step"](results)
+
+
+def test_peers_stand_beside_the_other_kernels_with_their_versions(results):
+    results.records[Case("forward", "wan-1.3b", "bf16", "sage")] = {"refused": "no module", "absent": True}
+    forward, backward = (render.TABLES[f"{section}-rivals"](results) for section in ("forward", "backward"))
+    assert "| flux-joint | bf16 | SageAttention (1.2) | **1.25×** |" in forward and "Sage" not in backward
+    assert "| wan-1.3b | bf16 | SageAttention | not installed |" in forward
+    assert "| FlashAttention-3 (1.2) |" in forward and "deterministic" not in forward
+    assert "| FlashAttention-3 (1.2) |" in backward and "| FlashAttention-3, deterministic (1.2) |" in backward
 
 
 def test_a_partial_run_shows_what_it_has_and_no_empty_table(results):

@@ -34,7 +34,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("sections", nargs="*", metavar="SECTION", help=f"{listed} (default: forward backward step; with no GPU, cpu)")
     add("--only", nargs="+", default=[], metavar="NAME", help="the shapes and models to measure; --list shows them")
     add("--dtype", nargs="+", default=[], choices=DTYPES, help="default: bf16; fp16 before Ampere; fp32 on a CPU")
-    add("--against", nargs="+", default=[], choices=kernels.RIVALS, help="for forward and backward (default: sdpa)")
+    add(
+        "--against",
+        nargs="+",
+        default=[],
+        choices=kernels.RIVALS,
+        help="for forward and backward; fa3 is FlashAttention-3 and sage SageAttention, if installed (default: sdpa)",
+    )
     add("--tolerance", type=tolerance, default=0.0, help=f"for {', '.join(WITH_TOLERANCE)} (default: 0, exact)")
     add("--full", action="store_true", help="all that the published tables hold; SECTION and --only narrow it")
     add(
@@ -74,7 +80,7 @@ def run(args: argparse.Namespace) -> int:
             results.continue_from(args.json)
         results.write(args.json)  # a path that cannot be written should fail now, not after the first measurement
     if args.resume:
-        cases = [case for case in cases if case not in results.records or "failed" in results.records[case]]
+        cases = [case for case in cases if not results.is_settled(case)]
     return measure_all(cases, Stopwatch(device, args.seconds), results, args.json, args.tolerance)
 
 
@@ -87,7 +93,8 @@ def measure_all(
     with tqdm(cases, unit="case", leave=False, disable=None) as progress:
         for case in progress:
             progress.set_description(f"{case.section} {case.name}")
-            record = results.records[case] = measure(case, watch, tolerance)
+            record = measure(case, watch, tolerance)
+            results.add(case, record)
             if path:
                 results.write(path)
             with progress.external_write_mode():

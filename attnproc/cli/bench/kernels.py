@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.attention import flex_attention, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
+from attnproc.cli.bench.peers import PEERS, Absent, Peer
 from attnproc.cli.bench.timing import Call, Stopwatch
 from attnproc.cli.common import SDPA_BACKENDS, one_line
 from attnproc.cli.shapes import Inputs, Shape, exact_head, head_error
@@ -19,7 +20,7 @@ from attnproc.runtime import torch_private
 
 Attend = Callable[[Tensor, Tensor, Tensor], Any]
 
-RIVALS = ("sdpa", *SDPA_BACKENDS, "flex")
+RIVALS = ("sdpa", *SDPA_BACKENDS, "flex", "fa3", "sage")
 
 
 def measure_passes(
@@ -31,14 +32,20 @@ def measure_passes(
     backend: str = "auto",
     tolerance: float = 0.0,
 ) -> dict[str, Any]:
-    """The forward pass, or both passes, beside one of torch's kernels."""
+    """The forward pass, or both passes, beside one of torch's kernels or a peer."""
     inputs = shape.draw(watch.device, dtype)
+    peer = PEERS.get(against)
+    if peer and (refusal := peer.refusal(inputs, backward)):
+        return {"refused": refusal}
+    try:
+        theirs = _peers_passes(peer, inputs, backward) if peer else _torchs_passes(against, inputs, backward)
+    except Absent as absence:
+        return {"refused": str(absence), "absent": True}
     ours = passes(partial(attention, mask=inputs.mask, backend=backend, tolerance=tolerance), inputs, backward)
-    theirs = passes(heads_last(_rival(against, inputs)), inputs, backward)
     exact = exact_head(inputs, backward)
     try:
         their_error = head_error(theirs(), exact)
-    except (RuntimeError, ValueError) as error:
+    except (RuntimeError, ValueError, AssertionError) as error:  # SageAttention checks its arguments by assert
         if against == "sdpa" or isinstance(error, torch.OutOfMemoryError):
             raise
         return {"refused": one_line(error)}
@@ -47,11 +54,17 @@ def measure_passes(
         raise ArithmeticError("attnproc's result is not finite")
 
     memory = watch.peak_memory(theirs), watch.peak_memory(ours)
-    result = watch.compare(watch.graphed(theirs), watch.graphed(ours))
+    if peer and not peer.capturable:
+        result = watch.compare(theirs, ours)
+        result["graphed"] = False
+    else:
+        result = watch.compare(watch.graphed(theirs), watch.graphed(ours))
     result["theirs"] |= {"memory": memory[0], "error": their_error if math.isfinite(their_error) else None}
     result["ours"] |= {"memory": memory[1], "error": our_error}
     if against == "sdpa":
         result["theirs"]["kernel"] = default_sdpa_kernel(inputs, backward)
+    if peer:
+        result["theirs"]["version"] = peer.version()
     return result | {"flops": shape.flops(backward)}
 
 
@@ -99,7 +112,19 @@ def heads_last(attend: Attend) -> Attend:
     return lambda q, k, v: attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)).transpose(1, 2)
 
 
-def _rival(name: str, inputs: Inputs) -> Attend:
+def _peers_passes(peer: Peer, inputs: Inputs, backward: bool) -> Call:
+    if not peer.heads_first:
+        return passes(peer.load(), inputs, backward)
+    # Copied here, outside its time, so that the views that it gets are contiguous.
+    q, k, v, d_out = (x.transpose(1, 2).contiguous().transpose(1, 2) for x in inputs[:4])
+    return passes(heads_last(peer.load()), Inputs(q, k, v, d_out, inputs.mask), backward)
+
+
+def _torchs_passes(name: str, inputs: Inputs, backward: bool) -> Call:
+    return passes(heads_last(_torchs_kernel(name, inputs)), inputs, backward)
+
+
+def _torchs_kernel(name: str, inputs: Inputs) -> Attend:
     if name == "flex":
         return _flex(inputs)
     sdpa = partial(scaled_dot_product_attention, attn_mask=inputs.mask)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from attnproc.cli.bench import kernels, steps
+from attnproc.cli.bench.peers import PEERS
 from attnproc.cli.common import DTYPES, UsageError, half_dtype
 from attnproc.cli.models import MODELS
 from attnproc.cli.shapes import SHAPES
@@ -35,13 +36,14 @@ _forward = partial(kernels.measure_passes, backward=False)
 _backward = partial(kernels.measure_passes, backward=True)
 _fastest = partial(_forward, backend="fastest")
 _fastest_both = partial(_backward, backend="fastest")
+_TRAINING_RIVALS = (*kernels.RIVALS, "fa3-deterministic")
 _MASK_SHAPES = ["sd3-joint", "cogvideox-5b", "flux-joint", "flux-joint-padded"]
 _UNET_SHAPES = ["sd15-self-d80", "sdxl-self-1024", "sdxl-cross"]
 _CPU_SHAPES = ["sd15-self-d40", "sd15-self-d80", "sd15-cross-d40"]
 
 SECTIONS = {
     "forward": Section("the forward kernel", _forward, SHAPES, [*SHAPES], kernels.RIVALS),
-    "backward": Section("the forward and backward kernels", _backward, SHAPES, [*SHAPES], kernels.RIVALS),
+    "backward": Section("the forward and backward kernels", _backward, SHAPES, [*SHAPES], _TRAINING_RIVALS),
     "mask": Section("what a key-padding mask costs", kernels.measure_mask, SHAPES, _MASK_SHAPES, ["unmasked"]),
     "host": Section("the host time of a warm call", kernels.measure_host, SHAPES, _UNET_SHAPES, ["sdpa"]),
     "cpu": Section("chunked math on the CPU", kernels.measure_cpu, SHAPES, _CPU_SHAPES, ["sdpa"]),
@@ -92,6 +94,8 @@ def select(
 def _product(
     sections: Sequence[str], names: Sequence[str], dtypes: Sequence[str], rivals: Sequence[str]
 ) -> Iterator[Case]:
+    if "fa3" in rivals:  # Its quicker backward pass does not repeat bit for bit, as ours does, so both are shown.
+        rivals = [*rivals, "fa3-deterministic"]
     for title in sections:
         section = SECTIONS[title]
         yield from itertools.starmap(
@@ -114,6 +118,8 @@ def _usual_dtype(section: str) -> str:
 def _is_published(case: Case) -> bool:
     """Everything in its usual dtype and beside its usual rival; float16 and other rivals where they matter most."""
     if case.section.startswith("fastest"):  # The published card is tuned, so "auto" serves it.
+        return False
+    if case.section == "backward" and case.against in PEERS and not PEERS[case.against].has_backward:
         return False
     usual_rival = case.against == SECTIONS[case.section].rivals[0]
     if case.dtype == _usual_dtype(case.section):

@@ -44,6 +44,15 @@ class Results:
             raise UsageError(f"{path} was measured with {'; '.join(changes)}. Name another file.")
         self.records = saved.records
 
+    def add(self, case: Case, record: Record) -> None:
+        """A run without a peer keeps what a run with it measured."""
+        if not (record.get("absent") and "speedup" in self.records.get(case, {})):
+            self.records[case] = record
+
+    def is_settled(self, case: Case) -> bool:
+        """Whether another try would tell nothing new. A failure may pass, and a peer may since have been installed."""
+        return case in self.records and self.records[case].keys().isdisjoint({"failed", "absent"})
+
     def write(self, path: Path) -> None:
         results = [case._asdict() | record for case, record in self.records.items()]
         saved = {"format": FORMAT, "hardware": self.hardware, "versions": self.versions, "results": results}
@@ -77,7 +86,7 @@ def both(record: Record, figure: str, show: Callable[[Any], str]) -> str:
     return "" if values == [None, None] else " / ".join("-" if value is None else show(value) for value in values)
 
 
-_CASE = "{:<12} {:<19} {:<5} {:<9} "
+_CASE = "{:<12} {:<19} {:<5} {:<17} "
 _FIGURES = "{:>7} {:>19} {:>13} {:>13} {:>17}  {}"
 HEADER = "Pairs read theirs / ours.\n" + (_CASE + _FIGURES).format(
     *Case._fields, "speedup", "time", "TFLOP/s", "peak MiB", "error", "backend"
