@@ -192,7 +192,8 @@ def _fastest_on_a_cpu() -> str:
 def _speedups(results: Results, section: str) -> dict[str, float]:
     """By model, in bf16, leaving out a model's other resolutions."""
     records = _select(results, section, lambda case: case.dtype == "bf16")
-    others = {name for name in MODELS if name.rpartition("-")[0] in MODELS}
+    titles = [_title(name) for name in MODELS]
+    others = {name for index, name in enumerate(MODELS) if titles[index] in titles[:index]}
     return {case.name: record["speedup"] for case, record in records if "speedup" in record and case.name not in others}
 
 
@@ -261,7 +262,8 @@ def chart(results: Results) -> str:
         for section, kind in STEPS.items()
         for name, speedup in _speedups(results, section).items()
     }
-    width, left, top, pitch = 680, 220, 84, 30
+    width, top, pitch = 680, 84, 30
+    left = max([220, *(20 + 7 * len(label) for label in speedups)])  # A letter is about 7 wide.
     bottom = top + pitch * len(speedups)
     scale = (width - left - 60) / (math.ceil(max([1, *speedups.values()]) * 10) / 10)
     stock = left + scale

@@ -1,8 +1,9 @@
 """The denoisers that are measured: real widths and resolutions, random weights, and fewer layers where stated."""
 
+import contextlib
 import inspect
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -48,6 +49,16 @@ def cast_as_loaded(model: Any, dtype: torch.dtype) -> Any:
     return model
 
 
+@contextlib.contextmanager
+def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(before)
+
+
 @dataclass(frozen=True)
 class Denoiser:
     model_class: str
@@ -56,6 +67,8 @@ class Denoiser:
     latent: tuple[int, ...]  # (height, width) or (frames, height, width), in latent pixels
     description: str
     miniature_config: dict[str, Any] = field(default_factory=dict)  # settings that must match the narrower width
+    # Too large for most cards. Its weights are drawn in their own dtype, and not in float32, which takes twice as much.
+    large: bool = False
 
     def __str__(self) -> str:
         return self.description
@@ -65,11 +78,11 @@ class Denoiser:
         settings = inspect.signature(getattr(diffusers, self.model_class)).parameters
         smaller = _MINIATURE_UNET if "block_out_channels" in settings else _MINIATURE
         config = self.config | {key: value for key, value in smaller.items() if key in settings} | self.miniature_config
-        return replace(self, config=config, latent=(2, 6, 10)[-len(self.latent) :])
+        return replace(self, config=config, latent=(2, 6, 10)[-len(self.latent) :], large=False)
 
     def build(self, device: torch.device, dtype: torch.dtype) -> Any:
         torch.manual_seed(0)
-        with device:
+        with device, _default_dtype(dtype if self.large else torch.float32):
             model = getattr(diffusers, self.model_class)(**self.config)
         return cast_as_loaded(model, dtype).eval().requires_grad_(False)
 
@@ -136,6 +149,12 @@ MODELS = {
     "sd35-832x1216": replace(_SD35, latent=(152, 104), description="SD3.5 Medium, 832 x 1216, batch 2"),
     "flux": _FLUX,
     "flux-768": replace(_FLUX, latent=(96, 96), description="Flux.1, 768 x 768, 12 of 57 layers"),
+    "flux-full": replace(
+        _FLUX,
+        config={"num_layers": 19, "num_single_layers": 38},
+        description="Flux.1 at full depth, 1024 x 1024, 57 layers",
+        large=True,
+    ),
     "cogvideox": Denoiser(
         "CogVideoXTransformer3DModel",
         {"num_layers": 4, "num_attention_heads": 48, "use_rotary_positional_embeddings": True},

@@ -87,8 +87,8 @@ def test_mask_cost_and_host_time(measure, section, against):
     ("section", "name"),
     [("step", name) for name in ("sd15", "sdxl", "sd35", "flux", "cogvideox", "wan", "qwen-image", "flux2")]
     + [("step", name) for name in ("chroma", "auraflow", "pixart", "ltx")]
-    + [("lora", name) for name in SECTIONS["lora"].usual]
-    + [("compiled", "cogvideox")],
+    + [("lora", name) for name in ("sdxl", "flux", "cogvideox")]
+    + [("compiled", "cogvideox"), ("compiled", "wan")],
 )
 def test_steps_run_patched_and_agree_with_stock(measure, section, name):
     record = measure(section, name, "stock")
@@ -147,6 +147,23 @@ def test_models_have_their_real_size(monkeypatch, name, shape):
     assert seen[0] == SHAPES.get(shape, shape)
 
 
+def test_the_whole_of_flux_is_never_held_in_float32():
+    drawn = set()
+    with torch.nn.modules.module.register_module_parameter_registration_hook(lambda _, __, x: drawn.add(x.dtype)):
+        model = MODELS["flux-full"].build(torch.device("meta"), torch.bfloat16)
+    assert drawn == {torch.bfloat16} and torch.get_default_dtype() == torch.float32
+    assert len(model.attn_processors) == 57
+    assert round(sum(x.nbytes for x in model.parameters()) / 2**30) == 22
+
+
+@pytest.mark.parametrize(
+    ("names", "full", "measured"), [([], False, False), ([], True, True), (["flux-full"], False, True)]
+)
+def test_a_large_model_is_measured_only_when_asked_for(names, full, measured):
+    cases = select(["step", "compiled", "lora"], names, [], [], full)
+    assert sum(case.name == "flux-full" for case in cases) == 3 * measured
+
+
 def test_the_exact_head_is_torchs_in_float64():
     inputs = Shape(2, 2, 2100, 9, 8, padding=range(2, 4)).draw(torch.device("cpu"), torch.float64)
     leaves = [x.clone().requires_grad_() for x in inputs[:3]]
@@ -195,7 +212,7 @@ def test_selection():
     ]
     full = select([*SECTIONS], [], [], [], full=True)
     assert {case.section for case in full} == set(SECTIONS) - {"fastest", "fastest-both"}
-    uses = [(case.name.split("-")[0], case.dtype) for case in full if case.section in ("step", "compiled", "lora")]
+    uses = [(str(MODELS[case.name].config), case.dtype) for case in full if case.against == "stock"]
     builds = [use for use, previous in zip(uses, [None, *uses], strict=False) if use != previous]
     assert len(builds) == len(set(builds))
 

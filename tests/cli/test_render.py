@@ -57,6 +57,11 @@ def test_a_partial_run_shows_what_it_has_and_no_empty_table(results):
     assert render.fill(unmeasured, results) == unmeasured
 
 
+def test_the_headline_has_a_row_for_each_depth_and_none_for_other_resolutions(results):
+    titles = [line.split(" | ")[0] for line in render.TABLES["headline"](results).splitlines()]
+    assert [title for title in titles if "Flux.1" in title] == ["| Flux.1", "| Flux.1 at full depth"]
+
+
 def test_every_table_has_its_place_on_a_page():
     pages = "".join((render.ROOT / page).read_text(encoding="utf-8") for page in render.PAGES)
     assert sorted(match[2] for match in render.MARKED.finditer(pages)) == sorted(render.TABLES)
@@ -89,7 +94,7 @@ def test_bars_start_at_zero(results):
     results.records[flux] = results.records[flux] | {"speedup": 0.625}
     bars = ElementTree.fromstring(render.chart(results)).findall("{*}rect[@x]")
     widths = sorted(float(bar.get("width")) for bar in bars)
-    assert len(bars) == 18 and widths[1] == pytest.approx(2 * widths[0], abs=0.2)
+    assert len(bars) == 22 and widths[1] == pytest.approx(2 * widths[0], abs=0.2)
 
 
 def test_the_published_figures_are_the_measured_ones():

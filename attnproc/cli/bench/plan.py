@@ -28,7 +28,7 @@ class Section:
     summary: str
     measure: Callable[..., dict[str, Any]]  # (workload, dtype, against, stopwatch) -> figures
     workloads: Mapping[str, Any]
-    usual: Sequence[str]  # the workloads that are measured when none is named
+    usual: Sequence[str]  # the workloads that are measured when none is named, but the large ones only by --full
     rivals: Sequence[str]  # the first is the default
 
 
@@ -40,6 +40,8 @@ _TRAINING_RIVALS = (*kernels.RIVALS, "fa3-deterministic")
 _MASK_SHAPES = ["sd3-joint", "cogvideox-5b", "flux-joint", "flux-joint-padded"]
 _UNET_SHAPES = ["sd15-self-d80", "sdxl-self-1024", "sdxl-cross"]
 _CPU_SHAPES = ["sd15-self-d40", "sd15-self-d80", "sd15-cross-d40"]
+_COMPILED = ["sd35", "flux", "flux-full", "cogvideox", "wan"]
+_TRAINED = ["sdxl", "flux", "flux-full", "cogvideox"]
 
 SECTIONS = {
     "forward": Section("the forward kernel", _forward, SHAPES, [*SHAPES], kernels.RIVALS),
@@ -50,10 +52,8 @@ SECTIONS = {
     "fastest": Section('the forward pass on backend="fastest"', _fastest, SHAPES, _CPU_SHAPES, ["sdpa"]),
     "fastest-both": Section('both passes on backend="fastest"', _fastest_both, SHAPES, _CPU_SHAPES, ["sdpa"]),
     "step": Section("an eager denoising step", steps.measure_eager, MODELS, [*MODELS], ["stock"]),
-    "compiled": Section(
-        "a denoising step compiled by block", steps.measure_compiled, MODELS, ["sd35", "flux", "cogvideox"], ["stock"]
-    ),
-    "lora": Section("a LoRA training step", steps.measure_lora, MODELS, ["sdxl", "flux", "cogvideox"], ["stock"]),
+    "compiled": Section("a denoising step compiled by block", steps.measure_compiled, MODELS, _COMPILED, ["stock"]),
+    "lora": Section("a LoRA training step", steps.measure_lora, MODELS, _TRAINED, ["stock"]),
     "cold": Section("a first step, with an empty Triton cache", steps.measure_cold, MODELS, ["sd15", "flux"], ["warm"]),
 }
 
@@ -78,7 +78,8 @@ def select(
     if full:
         cases = [case for case in _product(sections, names, [*DTYPES], kernels.RIVALS) if _is_published(case)]
     else:
-        cases = list(_product(sections, names, dtypes, rivals))
+        unasked = {name for name, denoiser in MODELS.items() if denoiser.large and name not in names}
+        cases = [case for case in _product(sections, names, dtypes, rivals) if case.name not in unasked]
     # Kernels first. Then all that one model is needed for, so that it is built once.
     families = [(denoiser.model_class, denoiser.config) for denoiser in MODELS.values()]
 
