@@ -29,7 +29,7 @@ PAGES = (Path("README.md"), Path("docs/benchmarks.md"), Path("docs/hardware.md")
 CHART = Path("docs/speedup.svg")
 
 KERNEL_NAMES = {"cudnn": "cuDNN", "flash": "FlashAttention-2", "efficient": "efficient", "flex": "FlexAttention"}
-STEPS = {"step": "Eager", "compiled": "Compiled", "lora": "LoRA training"}
+STEPS = {"step": "Eager", "graphed": "CUDA graph", "compiled": "Compiled", "lora": "LoRA training"}
 MARKED = re.compile(r"(<!-- begin (\S+) ([^\n]*)-->\n).*?(<!-- end -->)", re.DOTALL)
 
 Column = Callable[[Case, Record], str]
@@ -202,13 +202,13 @@ def _title(name: str) -> str:
 
 
 def _headline(results: Results) -> str:
-    columns = [_speedups(results, section) for section in STEPS]
+    columns = {kind: speedups for section, kind in STEPS.items() if (speedups := _speedups(results, section))}
     rows = (
-        [_title(name), *(f"{column[name]:.2f}×" if name in column else "" for column in columns)]
+        [_title(name), *(f"{column[name]:.2f}×" if name in column else "" for column in columns.values())]
         for name in MODELS
-        if any(name in column for column in columns)
+        if any(name in column for column in columns.values())
     )
-    return _markdown(["Model", *STEPS.values()], rows)
+    return _markdown(["Model", *columns], rows)
 
 
 def _from_its_own_files(table: Callable[[], tolerance_tables.Table], _: Results) -> str:
@@ -228,6 +228,7 @@ TABLES: dict[str, Callable[[Results], str]] = {
     "host": lambda results: _table(_select(results, "host"), NAME | DTYPE, SPEED),
     "cpu": _cpu,
     "step": partial(_steps, section="step"),
+    "graphed": partial(_steps, section="graphed"),
     "compiled": partial(_steps, section="compiled"),
     "lora": partial(_steps, section="lora"),
     "cold": _cold,

@@ -88,12 +88,31 @@ def test_mask_cost_and_host_time(measure, section, against):
     [("step", name) for name in ("sd15", "sdxl", "sd35", "flux", "cogvideox", "wan", "qwen-image", "flux2")]
     + [("step", name) for name in ("chroma", "auraflow", "pixart", "ltx")]
     + [("lora", name) for name in ("sdxl", "flux", "cogvideox")]
-    + [("compiled", "cogvideox"), ("compiled", "wan")],
+    + [("compiled", "cogvideox"), ("compiled", "wan"), ("graphed", "sdxl")],
 )
 def test_steps_run_patched_and_agree_with_stock(measure, section, name):
     record = measure(section, name, "stock")
     assert record["backends"] and record["speedup"] > 0
     assert record["difference"] < (1e-3 if section == "lora" and not ON_GPU else TOLERANCE)
+
+
+def test_both_sides_are_captured_warm_and_only_replayed_after(measure, monkeypatch):
+    events = []
+
+    def denoise(model, inputs):
+        patched = any(type(p).__module__.startswith("attnproc") for p in model.attn_processors.values())
+        events.append("ours" if patched else "theirs")
+        return torch.ones(1)
+
+    def graphed(watch, call):
+        events.append("capture")
+        call()
+        return lambda: None
+
+    monkeypatch.setattr(steps, "_denoise", denoise)
+    monkeypatch.setattr(Stopwatch, "graphed", graphed)
+    assert measure("graphed", "sdxl", "stock")["difference"] == 0
+    assert set(events[:-4]) == {"theirs", "ours"} and events[-4:] == ["capture", "theirs", "capture", "ours"]
 
 
 def test_first_step_is_timed_in_a_new_process(measure):

@@ -51,7 +51,7 @@ def test_peers_stand_beside_the_other_kernels_with_their_versions(results):
 
 def test_a_partial_run_shows_what_it_has_and_no_empty_table(results):
     results.records = {case: record for case, record in results.records.items() if case.section == "lora"}
-    assert "| Flux.1 |  |  | 1.25× |" in render.TABLES["headline"](results)
+    assert render.TABLES["headline"](results).startswith("| Model | LoRA training |\n| --- | --- |\n| SDXL | 1.25× |")
     measured, unmeasured = (f"<!-- begin {name} ### Title -->\n<!-- end -->" for name in ("lora", "forward"))
     assert "-->\n\n### Title\n\n| Name |" in render.fill(measured, results)
     assert render.fill(unmeasured, results) == unmeasured
@@ -73,7 +73,7 @@ def test_only_the_marked_text_is_replaced(results):
     )
     filled = render.fill(page, results)
     assert filled.startswith("Before\n<!-- begin machine -->\n\nA & B; torch 2.11.\n\n<!-- end -->\nBetween\n")
-    assert "| Flux.1 | 1.25× | 1.25× | 1.25× |" in filled and filled.endswith("After\n")
+    assert "| Flux.1 | 1.25× |  | 1.25× | 1.25× |" in filled and filled.endswith("After\n")
     assert render.fill(filled, results) == filled
 
 
@@ -94,7 +94,7 @@ def test_bars_start_at_zero(results):
     results.records[flux] = results.records[flux] | {"speedup": 0.625}
     bars = ElementTree.fromstring(render.chart(results)).findall("{*}rect[@x]")
     widths = sorted(float(bar.get("width")) for bar in bars)
-    assert len(bars) == 22 and widths[1] == pytest.approx(2 * widths[0], abs=0.2)
+    assert len(bars) == 24 and widths[1] == pytest.approx(2 * widths[0], abs=0.2)
 
 
 def test_the_published_figures_are_the_measured_ones():

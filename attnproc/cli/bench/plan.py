@@ -52,6 +52,7 @@ SECTIONS = {
     "fastest": Section('the forward pass on backend="fastest"', _fastest, SHAPES, _CPU_SHAPES, ["sdpa"]),
     "fastest-both": Section('both passes on backend="fastest"', _fastest_both, SHAPES, _CPU_SHAPES, ["sdpa"]),
     "step": Section("an eager denoising step", steps.measure_eager, MODELS, [*MODELS], ["stock"]),
+    "graphed": Section("a denoising step in a CUDA graph", steps.measure_graphed, MODELS, ["sd15", "sdxl"], ["stock"]),
     "compiled": Section("a denoising step compiled by block", steps.measure_compiled, MODELS, _COMPILED, ["stock"]),
     "lora": Section("a LoRA training step", steps.measure_lora, MODELS, _TRAINED, ["stock"]),
     "cold": Section("a first step, with an empty Triton cache", steps.measure_cold, MODELS, ["sd15", "flux"], ["warm"]),

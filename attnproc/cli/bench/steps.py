@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from attnproc import dispatch
-from attnproc.cli.bench.timing import Stopwatch
+from attnproc.cli.bench.timing import Call, Stopwatch
 from attnproc.cli.models import Denoiser
 from attnproc.cli.shapes import relative_error
 from attnproc.patching import patch
@@ -34,6 +34,11 @@ def measure_eager(
 ) -> dict[str, Any]:
     stock, inputs = _load(denoiser, dtype, watch.device)
     return _compare(partial(_denoise, inputs=inputs), stock, _patched_copy(stock, tolerance), watch)
+
+
+def measure_graphed(denoiser: Denoiser, dtype: torch.dtype, against: str, watch: Stopwatch) -> dict[str, Any]:
+    stock, inputs = _load(denoiser, dtype, watch.device)
+    return _compare(partial(_denoise, inputs=inputs), stock, _patched_copy(stock), watch, graphed=True)
 
 
 def measure_compiled(
@@ -132,12 +137,35 @@ def _denoise(model: Any, inputs: dict[str, Any]) -> Tensor:
     return model(**inputs, return_dict=False)[0]
 
 
-def _compare(step: Callable[[Any], Tensor], stock: Any, patched: Any, watch: Stopwatch) -> dict[str, Any]:
-    theirs, ours = partial(step, stock), partial(step, patched)
-    difference = relative_error(ours(), theirs())
-    if not math.isfinite(difference):
-        raise ArithmeticError("the stock or the patched model's output is not finite")
-    memory = watch.peak_memory(theirs), watch.peak_memory(ours)
+def _compare(
+    step: Callable[[Any], Tensor], stock: Any, patched: Any, watch: Stopwatch, graphed: bool = False
+) -> dict[str, Any]:
+    theirs: Call = partial(step, stock)
+    ours: Call = partial(step, patched)
+    difference = _difference(ours, theirs)  # which warms both up
+    memory = watch.peak_memory(theirs), watch.peak_memory(ours)  # before any capture, for a replay allocates nothing
+    if graphed:
+        theirs, ours = _replayed(theirs, watch), _replayed(ours, watch)
+        difference = _difference(ours, theirs)
     result = watch.compare(theirs, ours)
     result["theirs"]["memory"], result["ours"]["memory"] = memory
     return result | {"difference": difference}
+
+
+def _difference(ours: Call, theirs: Call) -> float:
+    difference = relative_error(ours(), theirs())
+    if not math.isfinite(difference):
+        raise ArithmeticError("the stock or the patched model's output is not finite")
+    return difference
+
+
+def _replayed(step: Call, watch: Stopwatch) -> Call:
+    """A warm step as the replay of a CUDA graph, which returns the output that the graph writes to."""
+    captured: dict[str, Tensor] = {}
+    replay = watch.graphed(lambda: captured.update(output=step()))
+
+    def replayed() -> Tensor:
+        replay()
+        return captured["output"]
+
+    return replayed
