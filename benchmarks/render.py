@@ -12,6 +12,7 @@ from functools import partial
 from html import escape
 from pathlib import Path
 
+from attnproc.cli.bench.peers import PEERS
 from attnproc.cli.bench.plan import SECTIONS, Case
 from attnproc.cli.bench.results import Record, Results, both, duration, mebibytes, teraflops
 from attnproc.cli.models import MODELS
@@ -28,7 +29,7 @@ PAGES = (Path("README.md"), Path("docs/benchmarks.md"), Path("docs/hardware.md")
 CHART = Path("docs/speedup.svg")
 
 KERNEL_NAMES = {"cudnn": "cuDNN", "flash": "FlashAttention-2", "efficient": "efficient", "flex": "FlexAttention"}
-STEPS = {"step": "Eager", "compiled": "Compiled", "lora": "LoRA training"}
+STEPS = {"step": "Eager", "graphed": "CUDA graph", "compiled": "Compiled", "lora": "LoRA training"}
 MARKED = re.compile(r"(<!-- begin (\S+) ([^\n]*)-->\n).*?(<!-- end -->)", re.DOTALL)
 
 Column = Callable[[Case, Record], str]
@@ -53,13 +54,16 @@ def _table(records: Iterable[tuple[Case, Record]], labels: dict[str, Column], fi
         cells = [column(case, record) for column in labels.values()]
         for outcome in ("failed", "refused"):
             if outcome in record:
-                return [*cells, outcome, *[""] * (len(figures) - 1)]
+                return [*cells, "not installed" if record.get("absent") else outcome, *[""] * (len(figures) - 1)]
         return [*cells, *(column(case, record) for column in figures.values())]
 
     return _markdown([*labels, *figures], (row(case, record) for case, record in records))
 
 
 def _rival(case: Case, record: Record) -> str:
+    if peer := PEERS.get(case.against):
+        title = f"{peer.title}, deterministic" if peer.options.get("deterministic") else peer.title
+        return f"{title} ({record['theirs']['version']})" if "theirs" in record else title
     if case.against != "sdpa":
         return KERNEL_NAMES[case.against]
     kernel = record.get("theirs", {}).get("kernel")
@@ -188,7 +192,8 @@ def _fastest_on_a_cpu() -> str:
 def _speedups(results: Results, section: str) -> dict[str, float]:
     """By model, in bf16, leaving out a model's other resolutions."""
     records = _select(results, section, lambda case: case.dtype == "bf16")
-    others = {name for name in MODELS if name.rpartition("-")[0] in MODELS}
+    titles = [_title(name) for name in MODELS]
+    others = {name for index, name in enumerate(MODELS) if titles[index] in titles[:index]}
     return {case.name: record["speedup"] for case, record in records if "speedup" in record and case.name not in others}
 
 
@@ -197,13 +202,13 @@ def _title(name: str) -> str:
 
 
 def _headline(results: Results) -> str:
-    columns = [_speedups(results, section) for section in STEPS]
+    columns = {kind: speedups for section, kind in STEPS.items() if (speedups := _speedups(results, section))}
     rows = (
-        [_title(name), *(f"{column[name]:.2f}×" if name in column else "" for column in columns)]
+        [_title(name), *(f"{column[name]:.2f}×" if name in column else "" for column in columns.values())]
         for name in MODELS
-        if any(name in column for column in columns)
+        if any(name in column for column in columns.values())
     )
-    return _markdown(["Model", *STEPS.values()], rows)
+    return _markdown(["Model", *columns], rows)
 
 
 def _from_its_own_files(table: Callable[[], tolerance_tables.Table], _: Results) -> str:
@@ -223,6 +228,7 @@ TABLES: dict[str, Callable[[Results], str]] = {
     "host": lambda results: _table(_select(results, "host"), NAME | DTYPE, SPEED),
     "cpu": _cpu,
     "step": partial(_steps, section="step"),
+    "graphed": partial(_steps, section="graphed"),
     "compiled": partial(_steps, section="compiled"),
     "lora": partial(_steps, section="lora"),
     "cold": _cold,
@@ -257,7 +263,8 @@ def chart(results: Results) -> str:
         for section, kind in STEPS.items()
         for name, speedup in _speedups(results, section).items()
     }
-    width, left, top, pitch = 680, 220, 84, 30
+    width, top, pitch = 680, 84, 30
+    left = max([220, *(20 + 7 * len(label) for label in speedups)])  # A letter is about 7 wide.
     bottom = top + pitch * len(speedups)
     scale = (width - left - 60) / (math.ceil(max([1, *speedups.values()]) * 10) / 10)
     stock = left + scale

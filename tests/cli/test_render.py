@@ -15,7 +15,7 @@ def results(monkeypatch):
         "workload": "1 x 2",
         "backends": ["hopper"],
         "speedup": 1.25,
-        "theirs": {"seconds": 5e-4, "memory": 3 * 2**20, "error": 2e-3, "kernel": "cudnn"},
+        "theirs": {"seconds": 5e-4, "memory": 3 * 2**20, "error": 2e-3, "kernel": "cudnn", "version": "1.2"},
         "ours": {"seconds": 4e-4, "memory": 2 * 2**20, "error": 3e-3},
         "flops": 2e11,
         "difference": 1e-2,
@@ -40,12 +40,26 @@ def test_a_failure_stays_in_sight(results):
     assert "| flux | bf16 | failed |" in render.TABLES["step"](results)
 
 
+def test_peers_stand_beside_the_other_kernels_with_their_versions(results):
+    results.records[Case("forward", "wan-1.3b", "bf16", "sage")] = {"refused": "no module", "absent": True}
+    forward, backward = (render.TABLES[f"{section}-rivals"](results) for section in ("forward", "backward"))
+    assert "| flux-joint | bf16 | SageAttention (1.2) | **1.25×** |" in forward and "Sage" not in backward
+    assert "| wan-1.3b | bf16 | SageAttention | not installed |" in forward
+    assert "| FlashAttention-3 (1.2) |" in forward and "deterministic" not in forward
+    assert "| FlashAttention-3 (1.2) |" in backward and "| FlashAttention-3, deterministic (1.2) |" in backward
+
+
 def test_a_partial_run_shows_what_it_has_and_no_empty_table(results):
     results.records = {case: record for case, record in results.records.items() if case.section == "lora"}
-    assert "| Flux.1 |  |  | 1.25× |" in render.TABLES["headline"](results)
+    assert render.TABLES["headline"](results).startswith("| Model | LoRA training |\n| --- | --- |\n| SDXL | 1.25× |")
     measured, unmeasured = (f"<!-- begin {name} ### Title -->\n<!-- end -->" for name in ("lora", "forward"))
     assert "-->\n\n### Title\n\n| Name |" in render.fill(measured, results)
     assert render.fill(unmeasured, results) == unmeasured
+
+
+def test_the_headline_has_a_row_for_each_depth_and_none_for_other_resolutions(results):
+    titles = [line.split(" | ")[0] for line in render.TABLES["headline"](results).splitlines()]
+    assert [title for title in titles if "Flux.1" in title] == ["| Flux.1", "| Flux.1 at full depth"]
 
 
 def test_every_table_has_its_place_on_a_page():
@@ -59,7 +73,7 @@ def test_only_the_marked_text_is_replaced(results):
     )
     filled = render.fill(page, results)
     assert filled.startswith("Before\n<!-- begin machine -->\n\nA & B; torch 2.11.\n\n<!-- end -->\nBetween\n")
-    assert "| Flux.1 | 1.25× | 1.25× | 1.25× |" in filled and filled.endswith("After\n")
+    assert "| Flux.1 | 1.25× |  | 1.25× | 1.25× |" in filled and filled.endswith("After\n")
     assert render.fill(filled, results) == filled
 
 
@@ -80,7 +94,7 @@ def test_bars_start_at_zero(results):
     results.records[flux] = results.records[flux] | {"speedup": 0.625}
     bars = ElementTree.fromstring(render.chart(results)).findall("{*}rect[@x]")
     widths = sorted(float(bar.get("width")) for bar in bars)
-    assert len(bars) == 18 and widths[1] == pytest.approx(2 * widths[0], abs=0.2)
+    assert len(bars) == 24 and widths[1] == pytest.approx(2 * widths[0], abs=0.2)
 
 
 def test_the_published_figures_are_the_measured_ones():

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from attnproc.cli.bench import kernels, steps
+from attnproc.cli.bench.peers import PEERS
 from attnproc.cli.common import DTYPES, UsageError, half_dtype
 from attnproc.cli.models import MODELS
 from attnproc.cli.shapes import SHAPES
@@ -27,7 +28,7 @@ class Section:
     summary: str
     measure: Callable[..., dict[str, Any]]  # (workload, dtype, against, stopwatch) -> figures
     workloads: Mapping[str, Any]
-    usual: Sequence[str]  # the workloads that are measured when none is named
+    usual: Sequence[str]  # the workloads that are measured when none is named, but the large ones only by --full
     rivals: Sequence[str]  # the first is the default
 
 
@@ -35,23 +36,25 @@ _forward = partial(kernels.measure_passes, backward=False)
 _backward = partial(kernels.measure_passes, backward=True)
 _fastest = partial(_forward, backend="fastest")
 _fastest_both = partial(_backward, backend="fastest")
+_TRAINING_RIVALS = (*kernels.RIVALS, "fa3-deterministic")
 _MASK_SHAPES = ["sd3-joint", "cogvideox-5b", "flux-joint", "flux-joint-padded"]
 _UNET_SHAPES = ["sd15-self-d80", "sdxl-self-1024", "sdxl-cross"]
 _CPU_SHAPES = ["sd15-self-d40", "sd15-self-d80", "sd15-cross-d40"]
+_COMPILED = ["sd35", "flux", "flux-full", "cogvideox", "wan"]
+_TRAINED = ["sdxl", "flux", "flux-full", "cogvideox"]
 
 SECTIONS = {
     "forward": Section("the forward kernel", _forward, SHAPES, [*SHAPES], kernels.RIVALS),
-    "backward": Section("the forward and backward kernels", _backward, SHAPES, [*SHAPES], kernels.RIVALS),
+    "backward": Section("the forward and backward kernels", _backward, SHAPES, [*SHAPES], _TRAINING_RIVALS),
     "mask": Section("what a key-padding mask costs", kernels.measure_mask, SHAPES, _MASK_SHAPES, ["unmasked"]),
     "host": Section("the host time of a warm call", kernels.measure_host, SHAPES, _UNET_SHAPES, ["sdpa"]),
     "cpu": Section("chunked math on the CPU", kernels.measure_cpu, SHAPES, _CPU_SHAPES, ["sdpa"]),
     "fastest": Section('the forward pass on backend="fastest"', _fastest, SHAPES, _CPU_SHAPES, ["sdpa"]),
     "fastest-both": Section('both passes on backend="fastest"', _fastest_both, SHAPES, _CPU_SHAPES, ["sdpa"]),
     "step": Section("an eager denoising step", steps.measure_eager, MODELS, [*MODELS], ["stock"]),
-    "compiled": Section(
-        "a denoising step compiled by block", steps.measure_compiled, MODELS, ["sd35", "flux", "cogvideox"], ["stock"]
-    ),
-    "lora": Section("a LoRA training step", steps.measure_lora, MODELS, ["sdxl", "flux", "cogvideox"], ["stock"]),
+    "graphed": Section("a denoising step in a CUDA graph", steps.measure_graphed, MODELS, ["sd15", "sdxl"], ["stock"]),
+    "compiled": Section("a denoising step compiled by block", steps.measure_compiled, MODELS, _COMPILED, ["stock"]),
+    "lora": Section("a LoRA training step", steps.measure_lora, MODELS, _TRAINED, ["stock"]),
     "cold": Section("a first step, with an empty Triton cache", steps.measure_cold, MODELS, ["sd15", "flux"], ["warm"]),
 }
 
@@ -76,7 +79,8 @@ def select(
     if full:
         cases = [case for case in _product(sections, names, [*DTYPES], kernels.RIVALS) if _is_published(case)]
     else:
-        cases = list(_product(sections, names, dtypes, rivals))
+        unasked = {name for name, denoiser in MODELS.items() if denoiser.large and name not in names}
+        cases = [case for case in _product(sections, names, dtypes, rivals) if case.name not in unasked]
     # Kernels first. Then all that one model is needed for, so that it is built once.
     families = [(denoiser.model_class, denoiser.config) for denoiser in MODELS.values()]
 
@@ -92,6 +96,8 @@ def select(
 def _product(
     sections: Sequence[str], names: Sequence[str], dtypes: Sequence[str], rivals: Sequence[str]
 ) -> Iterator[Case]:
+    if "fa3" in rivals:  # Its quicker backward pass does not repeat bit for bit, as ours does, so both are shown.
+        rivals = [*rivals, "fa3-deterministic"]
     for title in sections:
         section = SECTIONS[title]
         yield from itertools.starmap(
@@ -114,6 +120,8 @@ def _usual_dtype(section: str) -> str:
 def _is_published(case: Case) -> bool:
     """Everything in its usual dtype and beside its usual rival; float16 and other rivals where they matter most."""
     if case.section.startswith("fastest"):  # The published card is tuned, so "auto" serves it.
+        return False
+    if case.section == "backward" and case.against in PEERS and not PEERS[case.against].has_backward:
         return False
     usual_rival = case.against == SECTIONS[case.section].rivals[0]
     if case.dtype == _usual_dtype(case.section):
