@@ -11,7 +11,7 @@ from attnproc.ops.attention.function import attend
 from attnproc.ops.prologue.function import prologue
 from attnproc.processors.examples import DIM, HEADS, IMAGE, TEXT, WIDTH, tokens
 from attnproc.processors.fused.parts import NORM_CODE, QK_NORMS, is_ready_mask, read_norms, read_rope
-from attnproc.processors.fused.steps import project_out
+from attnproc.processors.fused.steps import fold_scale, project_out
 from attnproc.settings import Settings
 from attnproc_kernels.prologue import Norm, Rope, Stream
 
@@ -47,10 +47,12 @@ class LTXProcessor(LTXVideoAttnProcessor):
             return super().__call__(attn, video, text, mask, tables)
 
         settings = self.attnproc_settings.in_layer(attn)
-        q = _norm_and_rotate(attn.to_q(video), norms[0], rope, attn.heads, settings)
+        q = attn.to_q(video)
+        q_norm, scale = fold_scale(q, norms[0], scale=(q.shape[2] // attn.heads) ** -0.5)
+        q = _norm_and_rotate(q, q_norm, rope, attn.heads, settings)
         k = _norm_and_rotate(attn.to_k(context), norms[1], rope, attn.heads, settings)
         v = torch.unflatten(attn.to_v(context), 2, (attn.heads, -1))
-        out = attend(q, k, v, settings, None if mask is None else mask[:, None])
+        out = attend(q, k, v, settings, None if mask is None else mask[:, None], scale=scale)
         del q, k, v
         return project_out(attn, out.flatten(2))
 

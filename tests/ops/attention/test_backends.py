@@ -145,11 +145,11 @@ def test_fifty_lengths_share_one_variant(backend):
     assert launch._compile.cache_info().misses == compilations
 
 
-def call_of(batch, heads, queries, keys, dim, mask=None):
+def call_of(batch, heads, queries, keys, dim, mask=None, training=False):
     q, v = (torch.empty(batch, length, heads, dim, dtype=torch.bfloat16, device="meta") for length in (queries, keys))
     shapes = {"keys": (batch, 1, 1, keys), "pairs": (1, 1, queries, keys), "heads": (1, heads, queries, keys)}
     bias = mask and q.new_empty(shapes[mask])
-    return arguments.Call(Problem.of(q, v, bias, False, 1.0, False), q.device, q.shape, v.shape)
+    return arguments.Call(Problem.of(q, v, bias, False, 1.0, training), q.device, q.shape, v.shape)
 
 
 @pytest.mark.parametrize(
@@ -164,14 +164,16 @@ def call_of(batch, heads, queries, keys, dim, mask=None):
         ((2, 16, 4096, 4096, 72), "tall"),  # PixArt
         ((2, 8, 1024, 1024, 80), "plain"),  # SD 1.5: one wave either way
         ((2, 32, 6144, 126, 64), "brief"),  # LTX-2's video over its audio
-        ((2, 32, 7392, 128, 64, "keys"), "brief"),  # LTX's over its prompt
+        ((2, 32, 7392, 128, 64, "keys"), "plain"),  # LTX's over its prompt
+        ((2, 16, 4096, 300, 72, "keys"), "brief"),  # PixArt's
         ((21, 40, 3600, 5, 128), "brief"),  # Wan Animate's over a face
         ((2, 20, 1024, 77, 64), "in a small call"),  # SDXL's over its prompt
         ((2, 16, 256, 256, 72), "in a small call"),  # DiT
+        ((2, 16, 256, 256, 72, None, True), "brief"),  # In training, for Hopper's backward pass
         ((2, 8, 256, 1024, 160), "in a small call"),
         ((28160, 5, 16, 16, 64), "over so few tokens"),  # across frames
         ((50, 5, 9216, 1, 64), "over so few tokens"),  # over one image embedding
-        ((2, 64, 512, 512, 64, "heads"), "under a bias for each head"),  # T5
+        ((2, 64, 512, 512, 64, "heads"), "under a mask for each head"),  # T5
         ((2, 64, 512, 512, 64, "pairs"), "plain"),
     ],
     ids=str,

@@ -89,7 +89,7 @@ def test_autocast(device, name):
 
 @pytest.mark.not_on_turing
 @pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
-@pytest.mark.parametrize("name", ["cogvideox-5b", "flux2"])
+@pytest.mark.parametrize("name", ["cogvideox-5b", "flux2", "ltx"])
 def test_bfloat16_queries_reach_attention_already_scaled(device, monkeypatch, name, compiled):
     stock, inputs = denoiser(name, dtype=torch.bfloat16, device=device)
     wide, wide_inputs = denoiser(name, device=device)

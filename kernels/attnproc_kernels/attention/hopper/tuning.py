@@ -10,8 +10,10 @@ from attnproc_kernels.attention.problem import SM90_MULTIPROCESSORS, Problem
 Tiling = Literal["plain", "tall", "brief"]
 """Of the forward pass. Tall tiles have 192 queries for 128. Brief ones are for a sweep of a few turns."""
 
-# Up to here the votes around a quick softmax cost more than it saves, and so does padding the keys to 128.
+# Up to here the votes around a quick softmax cost more than it saves.
 _BRIEF_KEYS = 256
+# Up to here a call can be over before the pipeline has paid for its start, and padding keys to 128 wastes much.
+_SHORT_KEYS = 320
 
 
 class Tiles(NamedTuple):
@@ -31,6 +33,8 @@ def count_tiles(shape: torch.Size, rows: int) -> int:
 
 
 def choose_tiling(problem: Problem, q_shape: torch.Size, keys: int) -> Tiling:
+    if problem.biased:  # Careful either way, so that brief tiles gain only by padding less.
+        return "brief" if keys <= _SHORT_KEYS and -keys % 128 >= 64 else "plain"
     if keys <= _BRIEF_KEYS:
         return "brief"
     if problem.mask_dtype is not None or max(widths(problem)) > 128:
@@ -45,12 +49,13 @@ def loses_to_portable(problem: Problem, q_shape: torch.Size, keys: int) -> str |
     """Where the portable kernels are faster, in words. Their programs are smaller, and start sooner."""
     width = max(widths(problem))
     waves = count_tiles(q_shape, 128) / SM90_MULTIPROCESSORS
-    if (keys <= 320 and waves * width <= 256) or (width > 128 and waves < 0.5):
+    is_small = (keys <= _SHORT_KEYS and waves * width <= 256) or (width > 128 and waves < 0.5)
+    if is_small and not (problem.training and has_backward(problem)):
         return "in a small call"
     if problem.few_keys and (q_shape[1] <= 128 or (keys <= 32 and width == 64)):
         return "over so few tokens"
-    if problem.biased and problem.mask_by_head and problem.mask_vector > 1:
-        return "under a bias for each head and query, which it would have to copy"
+    if problem.mask_by_head and problem.mask_vector > 1:
+        return "under a mask for each head and query, which it would have to copy"
     return None
 
 
