@@ -19,10 +19,12 @@ def _speed(record: Record) -> list[str]:
 def inputs() -> Table:
     records = Results.read(FOLDER / "h100-real-inputs.json").records
     rows = [
-        [case.name, case.dtype, *_speed(record), both(record, "error", "{:.1e}".format)]
+        [case.name, case.dtype, passes, *_speed(record), both(record, "error", "{:.1e}".format)]
+        for section, passes in (("forward", "forward"), ("backward", "both"))
         for case, record in records.items()
+        if case.section == section
     ]
-    return ["Name", "dtype", "Speedup", "Time", "Error"], rows
+    return ["Name", "dtype", "Passes", "Speedup", "Time", "Error"], rows
 
 
 def slower_calls() -> Table:

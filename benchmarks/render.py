@@ -211,6 +211,23 @@ def _headline(results: Results) -> str:
     return _markdown(["Model", *columns], rows)
 
 
+def _peers(results: Results) -> str:
+    """The forward kernel, and both passes, at a glance."""
+    columns = {
+        "Forward: FlashAttention-3": ("forward", "fa3"),
+        "SageAttention": ("forward", "sage"),
+        "Both passes: FlashAttention-3": ("backward", "fa3"),
+        "Its deterministic mode": ("backward", "fa3-deterministic"),
+    }
+
+    def cell(name: str, section: str, against: str) -> str:
+        record = results.records.get(Case(section, name, "bf16", against), {})
+        return f"{record['speedup']:.2f}×" if "speedup" in record else ""
+
+    rows = ([name, *(cell(name, *column) for column in columns.values())] for name in SHAPES)
+    return _markdown(["Shape", *columns], (row for row in rows if any(row[1:])))
+
+
 def _from_its_own_files(table: Callable[[], tolerance_tables.Table], _: Results) -> str:
     return _markdown(*table())
 
@@ -218,6 +235,7 @@ def _from_its_own_files(table: Callable[[], tolerance_tables.Table], _: Results)
 TABLES: dict[str, Callable[[Results], str]] = {
     "machine": _machine,
     "headline": _headline,
+    "peers": _peers,
     "shapes": partial(_workloads, names=SHAPES, heading="Batch × heads × queries × keys × head dim"),
     "models": partial(_workloads, names=MODELS, heading="Model"),
     "forward": partial(_kernels, section="forward", default=True),

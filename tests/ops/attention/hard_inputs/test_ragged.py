@@ -3,7 +3,8 @@
     PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 \
         python -m pytest tests/ops/attention/hard_inputs/test_ragged.py -k "own_allocations"
 
-Without torch's caching allocator each tensor ends where its allocation does, so that an overrun shows.
+Without torch's caching allocator each tensor ends where its allocation does, so that an overrun shows. It takes
+minutes with `-n 4`, `--target-processes all`, and `--kernel-name kns=hopper_` or the like to check one family alone.
 """
 
 import pytest

@@ -143,9 +143,10 @@ def test_large_values_do_not_overflow_the_accumulator(target, by):
 
 
 @on_every_backend
-def test_scores_of_ten_billion_in_both_passes(target):
-    """One bit of such a score is worth e^1000, so both passes have to compute exactly the same one."""
-    case = target.case(scale=2.0)
+@pytest.mark.parametrize(("keys", "dim"), [(KEYS, 64), *[(77, 40), (77, 72), (77, 160)] * ON_GPU])
+def test_scores_of_ten_billion_in_both_passes(target, keys, dim):
+    """One bit of such a score is worth e^1000, so both passes have to compute the same one, even in two families."""
+    case = target.case(keys=keys, dim=dim, scale=2.0 if dim >= 64 else 4.0)
     case.q *= 2.0**13
     case.k *= 2.0**14 / largest(case.k) * 3.9
     scores = case.scale * torch.einsum("bqhd,bkhd->bqhk", case.q.double(), case.k.double())
@@ -168,7 +169,7 @@ def test_huge_scores_in_whatever_order_numpy_sums(target, monkeypatch):
         return product
 
     monkeypatch.setattr(numpy, "matmul", uneven_matmul)
-    test_scores_of_ten_billion_in_both_passes(target)
+    test_scores_of_ten_billion_in_both_passes(target, KEYS, 64)
 
 
 @pytest.mark.gpu
