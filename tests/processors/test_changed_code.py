@@ -200,9 +200,10 @@ def test_a_changed_body_runs_on_the_twin_with_one_warning(name, order, fresh_dis
     ids=["helper", "packed projections", "mask", "gradient", "arguments"],
 )
 def test_the_comparison_sees_every_part_of_a_layer(owner, name, old, new, fresh_dispatch, monkeypatch):
+    ours = layer("flux")  # Making the first one runs the stock code.
     monkeypatch.setattr(owner, name, rewritten(getattr(owner, name), lambda source: source.replace(old, new)))
     with pytest.warns(dispatch.FallbackWarning, match="fused FluxAttnProcessor failed its self-check"):
-        assert attnproc.patch(layer("flux")).components["Layer"].fused == 0
+        assert attnproc.patch(ours).components["Layer"].fused == 0
 
 
 def test_a_change_that_keeps_the_result_keeps_the_fused_processor(monkeypatch):
