@@ -79,6 +79,10 @@ def is_small(problem: Problem, q_shape: torch.Size, v_shape: torch.Size) -> bool
 def candidates(step: Pass, problem: Problem, card: Card, small: bool) -> Iterator[Tiles]:
     """The preferred tiles, then ever smaller ones for a card on which those do not fit."""
     tiles = _preferred(step, problem, card, small)
+    on_amd = card.target is not None and card.target.backend == "hip"
+    if on_amd and step == "dkv" and problem.mask_by_query and problem.mask_dtype == torch.bool:
+        # In the last turn of a pipelined loop, Triton 3.9 asks shared memory for a tile of single bits, and fails.
+        tiles = tiles._replace(stages=1)
     while True:
         yield tiles
         if tiles.stages > 2:
