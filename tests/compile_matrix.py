@@ -67,6 +67,7 @@ HOPPER = [
 ]
 HOPPER_TALL = [
     Problem(BF16, 64, 64, base_two=True),
+    Problem(BF16, 72, 72),
     Problem(BF16, 128, 128),
     Problem(FP16, 40, 40, training=True),
 ]

@@ -27,7 +27,9 @@ def assert_within_limits(label, cases):
 
 
 @in_half_precision
-@pytest.mark.parametrize(("keys", "dim"), [(2048, 64), (2048, 128), (2048, 256), (77, 64)] if ON_GPU else [(150, 64)])
+@pytest.mark.parametrize(
+    ("keys", "dim"), [(2048, 64), (2048, 72), (2048, 128), (2048, 256), (77, 64)] if ON_GPU else [(150, 64)]
+)
 @pytest.mark.parametrize("sharpness", [0.1, 1, 4, 16, 64])
 def test_random_inputs_from_flat_to_very_sharp(target, keys, dim, sharpness):
     case = target.case(queries=2048, keys=keys, heads=4, dim=dim) if ON_GPU else target.case(keys=keys, dim=dim)

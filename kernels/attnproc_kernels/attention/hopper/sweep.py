@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait
 
 from attnproc_kernels.attention.hopper import visits
 from attnproc_kernels.attention.hopper.pipeline import matrix, receive, release
@@ -29,6 +29,7 @@ from attnproc_kernels.attention.hopper.row_sums import (
     total_of,
 )
 from attnproc_kernels.attention.hopper.tile import as_operand, by_row, start_product, times, zeros
+from attnproc_kernels.attention.hopper.weighing import finish_weighing, start_weighing
 from attnproc_kernels.attention.softmax import finite_or_zero, normalisers, relative_weights
 from attnproc_kernels.attention.votes import reached_in_warp
 
@@ -127,12 +128,12 @@ def sweep(s, start, SOFTMAX: gl.constexpr, C: gl.constexpr):
         # Rounded here and not in the turn before: from Triton 3.8 on, a loop unpacks the 16-bit pairs that it carries.
         weights = as_operand(exact, q.dtype, C.v_width)
         pending_scores = _start_scores(s, q, step + 1, C)
-        pending = warpgroup_mma(weights, matrix(s.buffers.v, v_slot), weighted, is_async=True)
+        pending = start_weighing(weights, matrix(s.buffers.v, v_slot), weighted, C)
         if BY_PRODUCT:
             pending_sum = start_adding(rounded_sum, weights, s.eighths)
         else:
             rounded_sum = add_rounded(rounded_sum, weights)
-        scores = warpgroup_mma_wait(2 if BY_PRODUCT else 1, deps=[pending_scores])
+        scores = warpgroup_mma_wait(len(pending) + BY_PRODUCT, deps=[pending_scores])
         release(s.rings.k, step + 1)
         if C.masked:
             scores = visits.masked(scores, s, visit, key, level, C)
@@ -145,7 +146,7 @@ def sweep(s, start, SOFTMAX: gl.constexpr, C: gl.constexpr):
         exact_sum = exact_sum + more if FIXED else gl.fma(exact_sum, by_row(shrink, exact_sum), more)
         # Placed here, this wait also does the work of `keep_order`.
         v_slot = receive(s.rings.v, step + 1)
-        weighted, weights = warpgroup_mma_wait(0, deps=[pending, weights])
+        weighted = finish_weighing(pending, weights)
         if BY_PRODUCT:
             rounded_sum = warpgroup_mma_wait(0, deps=[pending_sum])
         release(s.rings.v, step)
@@ -155,12 +156,12 @@ def sweep(s, start, SOFTMAX: gl.constexpr, C: gl.constexpr):
     if FIXED and C.float16:
         exact, sums = _within_float16(exact, peaks, sums, exponent, C)
     weights = as_operand(exact, q.dtype, C.v_width)
-    pending = warpgroup_mma(weights, matrix(s.buffers.v, v_slot), sums.weighted, is_async=True)
+    pending = start_weighing(weights, matrix(s.buffers.v, v_slot), sums.weighted, C)
     if BY_PRODUCT:
         rounded_sum = warpgroup_mma_wait(0, deps=[start_adding(sums.rounded, weights, s.eighths)])
     else:
         rounded_sum = add_rounded(sums.rounded, weights)
-    weighted, weights = warpgroup_mma_wait(0, deps=[pending, weights])
+    weighted = finish_weighing(pending, weights)
     release(s.rings.v, step)
     # A careful softmax's largest weight is exactly 1, so its rounding needs no cancelling.
     divisor = total_of(rounded_sum if FIXED else sums.exact, sums.reference)

@@ -35,6 +35,7 @@ class Config:
     exact_sums: bool = False  # the statistics hold the sum of the weights before rounding
     out_by_q: bool = False  # the output leaves through the queries' buffer, since there is no room for another
     sum_by_product: bool = False  # the tensor cores add up the forward pass's weights
+    v_tail: int = 0  # if set, the forward pass weighs only so many channels of v's second half
     route: int = 0  # where the forward kernel is given routes, that of the heads which it computes
 
 

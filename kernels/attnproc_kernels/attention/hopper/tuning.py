@@ -25,6 +25,7 @@ class Tiles(NamedTuple):
     held_stages: int
     sum_by_product: bool = False
     out_by_q: bool = False
+    v_tail: int = 0
 
 
 def count_tiles(shape: torch.Size, rows: int) -> int:
@@ -82,10 +83,11 @@ def backward_tiles(problem: Problem) -> Tiles:
 def forward_tiles(problem: Problem, tiling: Tiling) -> Tiles:
     width = max(widths(problem))
     narrow = width == 64
+    v_tail = _v_tail(problem)
     if width == 256:
-        return Tiles(groups=2, columns=64, stages=2, held_stages=1, out_by_q=True)
+        return Tiles(groups=2, columns=64, stages=2, held_stages=1, out_by_q=True, v_tail=v_tail)
     if tiling == "brief":
-        return Tiles(groups=2, columns=64, stages=4, held_stages=2)
+        return Tiles(groups=2, columns=64, stages=4, held_stages=2, v_tail=v_tail)
     # Summing on the tensor cores pays only where they wait for the softmax, which float16 makes longer.
     if tiling == "plain" or problem.mask_dtype is not None:
         by_product = narrow and problem.dtype == torch.float16
@@ -93,4 +95,12 @@ def forward_tiles(problem: Problem, tiling: Tiling) -> Tiles:
     if narrow:
         return Tiles(groups=3, columns=128, stages=4, held_stages=2, sum_by_product=True)
     # Three consumers have no registers for more keys beside a wide head.
-    return Tiles(groups=3, columns=64, stages=4, held_stages=1)
+    return Tiles(groups=3, columns=64, stages=4, held_stages=1, v_tail=v_tail)
+
+
+def _v_tail(problem: Problem) -> int:
+    """The channels of v past half its tile, rounded up to a power of two. 0 if that would be the whole second half."""
+    half = widths(problem)[1] // 2
+    if half == 32:  # The softmax bounds so narrow a head.
+        return 0
+    return next((tail for tail in (8, 16, 32, 64) if problem.v_dim <= half + tail < 2 * half), 0)

@@ -19,7 +19,7 @@ def base_two(target, **sizes):
 
 
 @in_bfloat16
-@pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.parametrize("dim", [64, 96, 128, 256])
 @pytest.mark.parametrize("masked", [False, True])
 def test_random_inputs(target, dim, masked):
     case = base_two(target, batch=2, heads=2, kv_heads=1, dim=dim)

@@ -27,6 +27,14 @@ def test_odd_head_dims(target, dim):
     check(target.case(heads=2, dim=dim) if ON_GPU else target.case(queries=19, keys=131, heads=2, dim=dim))
 
 
+@on(Target("hopper", torch.bfloat16), Target("hopper", torch.float16))
+@pytest.mark.parametrize(("dim", "v_dim"), [(88, 88), (96, 96), (104, 104), (64, 72), (192, 192), (192, 128)])
+def test_no_channel_of_v_is_taken_for_padding(target, dim, v_dim):
+    case = target.case(heads=2, dim=dim, v_dim=v_dim, grads=())
+    case.k[:, 200] *= 8  # A late maximum, so that what has been summed is rescaled.
+    check(case)
+
+
 @once_a_backend
 @pytest.mark.parametrize(("dim", "v_dim"), [(9, 9), (20, 20), (64, 24), (24, 64), (75, 24), (24, 138)])
 def test_head_dims_that_differ_or_fill_no_vector(target, dim, v_dim):

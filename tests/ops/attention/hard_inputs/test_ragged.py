@@ -22,7 +22,7 @@ LENGTHS = [(1, 1), (1, 129), (63, 77), (193, 127), (385, 257)] if ON_GPU else [(
     [
         *((dim, kind) for dim in (40, 72, 128) for kind in ("plain", "key mask", "causal bias")),
         *[(72, "key bias"), (128, "mask"), (128, "bias"), (200, "plain"), (256, "mask")] * ON_GPU,
-        *[(64, "base two"), (64, "aligned mask"), (128, "aligned bias")] * ON_GPU,
+        *[(64, "base two"), (64, "aligned mask"), (128, "aligned bias"), (160, "plain")] * ON_GPU,
     ],
 )
 def test_ragged_lengths_in_their_own_allocations(target, dim, kind):

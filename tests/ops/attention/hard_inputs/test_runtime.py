@@ -70,7 +70,9 @@ def test_two_hundred_runs_on_a_full_gpu_give_the_same_bits(target, keys, dim):
 
 @pytest.mark.gpu
 @in_half_precision
-@pytest.mark.parametrize(("dim", "mask"), [(256, None), (128, torch.bool), (128, torch.float32), (64, None)])
+@pytest.mark.parametrize(
+    ("dim", "mask"), [(256, None), (128, torch.bool), (128, torch.float32), (64, None), (72, None)]
+)
 def test_a_hundred_runs_with_masks_and_sharp_rows_give_the_same_bits(target, dim, mask):
     case = target.case(2, 1100, 1100, heads=12, dim=dim)
     case.q[:, ::97] *= 10

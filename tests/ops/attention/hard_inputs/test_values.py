@@ -174,7 +174,7 @@ def test_huge_scores_in_whatever_order_numpy_sums(target, monkeypatch):
 
 @pytest.mark.gpu
 @in_half_precision
-@pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.parametrize("dim", [64, 72, 128, 256])
 @pytest.mark.parametrize("share", [0, 0.002, 1])
 def test_more_tiles_than_multiprocessors_with_overflow_in_some(target, dim, share):
     """A block works through several tiles, and redoes those whose softmax reference overflowed."""
