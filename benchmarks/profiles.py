@@ -26,6 +26,7 @@ CASES = {
     "backward": ["flux-joint", "sd3-joint", "sd15-self-d160"],
     "step": ["sd15", "sdxl", "cogvideox"],
     "compiled": ["sd35"],
+    "lora": ["flux"],
 }
 # The first kind whose pattern is found in a kernel's name takes it.
 KINDS = {
