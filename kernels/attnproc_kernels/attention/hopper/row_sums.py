@@ -9,7 +9,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
 
 from attnproc_kernels.attention.half_sums import add_halves, widen
-from attnproc_kernels.attention.hopper.tile import ROWS, accumulator, as_operand
+from attnproc_kernels.attention.hopper.tile import ROWS, as_operand, as_result
 
 SHARES = gl.constexpr(8)
 """The narrowest wgmma result. Every eighth column of a wider one lies in the same thread."""
@@ -18,7 +18,7 @@ SHARES = gl.constexpr(8)
 @gluon.jit
 def shares_of(weights):
     shares = gl.sum(weights.reshape([ROWS, weights.shape[1] // SHARES, SHARES]), 1)
-    return gl.convert_layout(shares, accumulator(SHARES), assert_trivial=True)
+    return as_result(shares)
 
 
 @gluon.jit
@@ -30,7 +30,7 @@ def total_of(shares, like):
 def maxima_of(scores):
     """The highest score of each share."""
     maxima = gl.max(scores.reshape([ROWS, scores.shape[1] // SHARES, SHARES]), 1)
-    return gl.convert_layout(maxima, accumulator(SHARES), assert_trivial=True)
+    return as_result(maxima)
 
 
 @gluon.jit

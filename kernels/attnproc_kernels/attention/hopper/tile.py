@@ -60,6 +60,12 @@ def accumulator(columns):
 
 
 @gluon.jit
+def as_result(tile):
+    """A tile in the layout of a wgmma result. It fails to compile if data would have to move between threads."""
+    return gl.convert_layout(tile, accumulator(tile.shape[1]), assert_trivial=True)
+
+
+@gluon.jit
 def as_operand(tile, DTYPE: gl.constexpr, COLUMNS: gl.constexpr):
     """A result as the left operand of a wgmma whose own result has COLUMNS. No data moves between threads.
 

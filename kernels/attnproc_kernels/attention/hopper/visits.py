@@ -7,7 +7,7 @@ from triton.experimental.gluon import language as gl
 
 from attnproc_kernels.attention import walk
 from attnproc_kernels.attention.hopper.pipeline import uniform
-from attnproc_kernels.attention.hopper.tile import ROWS, accumulator
+from attnproc_kernels.attention.hopper.tile import ROWS, accumulator, as_result
 from attnproc_kernels.attention.mask_survey import TILE, WORDS
 
 _TILE_BITS = gl.constexpr(TILE.value.bit_length() - 1)
@@ -78,7 +78,7 @@ def _biases(s, visit, key, C: gl.constexpr):
     x = gl.load(s.entries + _lines(s, visit, key, IN_EIGHTS, C) * TILE + within + column)
     # Back into the keys' order, which moves nothing: the survey has stored them in the threads'.
     x = x.reshape([ROWS, C.columns // 32, 4, 4, 2]).permute((0, 1, 3, 2, 4)).reshape([ROWS, C.columns])
-    return gl.convert_layout(x, accumulator(C.columns), assert_trivial=True).to(gl.float32)
+    return as_result(x).to(gl.float32)
 
 
 @gluon.jit

@@ -8,24 +8,19 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
-from attnproc_kernels.attention.hopper.tile import ROWS, accumulator, as_operand, zeros
+from attnproc_kernels.attention.hopper.tile import ROWS, as_operand, as_result, zeros
 
 
 @gluon.jit
 def _halves(tile):
     HALF: gl.constexpr = tile.shape[1] // 2
     left, right = tile.reshape([ROWS, 2, HALF]).permute((0, 2, 1)).split()
-    return _as_result(left), _as_result(right)
+    return as_result(left), as_result(right)
 
 
 @gluon.jit
 def _joined(left, right):
-    return _as_result(gl.join(left, right).permute((0, 2, 1)).reshape([ROWS, 2 * left.shape[1]]))
-
-
-@gluon.jit
-def _as_result(tile):
-    return gl.convert_layout(tile, accumulator(tile.shape[1]), assert_trivial=True)
+    return as_result(gl.join(left, right).permute((0, 2, 1)).reshape([ROWS, 2 * left.shape[1]]))
 
 
 @gluon.jit
