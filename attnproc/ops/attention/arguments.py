@@ -1,6 +1,7 @@
 """What `attention` accepts. Only the types are checked in every call, and the rest once a layout."""
 
 import sys
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -69,6 +70,11 @@ def mask_values(mask: Any, device: torch.device) -> Tensor:
     return torch.ones(queries, keys, dtype=torch.bool, device=device).tril(diagonal)
 
 
+def distinct_entries(strides: Sequence[int]) -> tuple[slice, ...]:
+    """An index that keeps only the first entry along each axis that these strides broadcast."""
+    return tuple(slice(None if stride else 1) for stride in strides)
+
+
 def without_repeats(x: Tensor) -> Tensor:
     """With a size of 1 where it was expanded, since a copy would write those out.
 
@@ -76,7 +82,7 @@ def without_repeats(x: Tensor) -> Tensor:
     """
     if not is_plain(x) or 0 not in x.stride() or x.requires_grad or torch_private.may_have_tangents():
         return x
-    return x[tuple(slice(None if stride else 1) for stride in x.stride())]
+    return x[distinct_entries(x.stride())]
 
 
 def check_arguments(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Options) -> None:

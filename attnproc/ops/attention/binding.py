@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from attnproc.ops.attention import backends, fastest, reference, torch_kernels
-from attnproc.ops.attention.arguments import Options
+from attnproc.ops.attention.arguments import Options, distinct_entries
 from attnproc.runtime import choosing
 from attnproc.runtime.choosing import BackendRefused, Explanation, remembered
 from attnproc.runtime.warnings import warn_once
@@ -64,8 +64,7 @@ class Binding:
         """None if the tensors have come back as a problem that these kernels were not chosen for."""
         problem, scale, entries = kernels.problem, self.options.scale, None
         if mask is not None and mask.stride() != self._mask_strides:
-            # A copy writes out what was broadcast. The first entry along such an axis says it all.
-            entries = tuple(slice(None if stride else 1) for stride in self._mask_strides)
+            entries = distinct_entries(self._mask_strides)  # A copy writes out what was broadcast.
             mask = mask[entries]
         if Problem.of(q, v, mask, problem.causal, scale, True) != problem:
             return None

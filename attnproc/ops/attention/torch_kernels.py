@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from attnproc.ops.attention import sample, statistics
-from attnproc.ops.attention.arguments import Call
+from attnproc.ops.attention.arguments import Call, distinct_entries
 from attnproc.ops.attention.sdpa_private import KERNELS, Fused, Inputs
 from attnproc.runtime.choosing import Backend
-from attnproc_kernels.attention.problem import Backward, Forward, Problem, score_unit, varies_along
+from attnproc_kernels.attention.problem import Backward, Forward, Problem, score_unit
 from attnproc_kernels.runtime import cards
 
 _BIAS_ALIGNMENT = 16  # elements, for the efficient kernel
@@ -137,7 +137,7 @@ def _by_head(like: Tensor, group: int = 1) -> Callable[[Tensor], Tensor]:
 
 def _bias(mask: Tensor, q: Tensor, k: Tensor) -> Tensor:
     """[batch, heads, queries, keys], stored only along the sizes that the mask varies in."""
-    mask, keys = mask[tuple(slice(None if varies_along(mask, axis) else 1) for axis in range(3))], k.shape[1]
+    mask, keys = mask[distinct_entries(mask.stride()[:3])], k.shape[1]
     bias = q.new_zeros(*mask.shape[:3], keys + -keys % _BIAS_ALIGNMENT)[..., :keys]
     bias = bias.masked_fill_(~mask, -torch.inf) if mask.dtype == torch.bool else bias.copy_(mask)
     return bias.expand(q.shape[0], q.shape[2], q.shape[1], keys)
