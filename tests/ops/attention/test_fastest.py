@@ -1,7 +1,6 @@
 """backend="fastest", and the backend "torch" that it may choose."""
 
 import collections
-import math
 import warnings
 from dataclasses import replace
 from unittest import mock
@@ -10,8 +9,6 @@ import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.profiler import ProfilerActivity, profile
-from torch.utils.checkpoint import checkpoint
-from torch.utils.flop_counter import FlopCounterMode
 
 import attnproc
 from attnproc import dispatch
@@ -19,58 +16,12 @@ from attnproc.ops.attention import sdpa_private, torch_kernels
 from attnproc.ops.prologue import backends as prologue_backends
 from attnproc.runtime import racing, triton_support
 from tests.common import assert_matches
+from tests.ops.attention.torch_backend import FASTEST, coins, explain, only
 from tests.pipelines import denoiser, predict
 from tests.reference import DEVICE, ON_GPU, Target, both_passes, check, run
-from tests.test_five_failures import ORDERS, stored_as
 
 pytestmark = pytest.mark.usefixtures("fresh_dispatch")
-FASTEST = Target("fastest", torch.float16)
 KERNELS = torch_kernels.stock_kernels(DEVICE)
-
-
-@pytest.fixture
-def races(monkeypatch):
-    """A clock by which torch wins, unless `races.winner` says otherwise. Every entrant still runs."""
-
-    class Races(list):
-        winner = "torch"
-
-    def race(entrants, device):
-        held.append([*entrants])
-        for entrant in entrants.values():
-            entrant()
-        return {name: 1.0 if name.startswith("torch") == (held.winner == "torch") else 2.0 for name in entrants}
-
-    held = Races()
-    monkeypatch.setattr(racing, "_race", race)
-    return held
-
-
-def only(monkeypatch, name, fused):
-    monkeypatch.setitem(sdpa_private.KERNELS[DEVICE.type], name, fused)
-    monkeypatch.setattr(torch_kernels, "stock_kernels", lambda device: [name])
-
-
-@pytest.fixture
-def plant(monkeypatch, races):
-    """Leave torch one kernel, which wins every race: a stand-in that runs a real one through a fault."""
-    name = "efficient" if ON_GPU else "flash"
-    real = sdpa_private.KERNELS[DEVICE.type][name]
-
-    def plant(forward=lambda real, *given: real(*given), backward=lambda real, *given: real(*given)):
-        passes = {"forward": lambda *x: forward(real.forward, *x), "backward": lambda *x: backward(real.backward, *x)}
-        only(monkeypatch, name, real._replace(**passes))
-
-    return plant
-
-
-def coins(*shape):
-    return (torch.rand(shape) < 0.7).to(DEVICE)
-
-
-def explain(case):
-    q = case.q.detach().requires_grad_(bool(case.grads))
-    return attnproc.explain(q, case.k, case.v, mask=case.mask, causal=case.causal, backend=case.backend)
 
 
 def operators(function):
@@ -109,104 +60,11 @@ def test_each_of_torchs_kernels_means_what_ours_do(monkeypatch, name, call, dtyp
     assert dispatch.backends_used() == {"torch"}
 
 
-@pytest.fixture
-def switchable(monkeypatch):
-    """Leave torch one kernel, which `sdpa_kernel(MATH)` turns off on a CPU as it does on a GPU. Gives its passes."""
-    name = "efficient" if ON_GPU else "flash"
-    real = sdpa_private.KERNELS[DEVICE.type][name]
-    passes = {"forward": mock.Mock(wraps=real.forward), "backward": mock.Mock(wraps=real.backward)}
-    takes = real.takes if ON_GPU else lambda x: torch.backends.cuda.flash_sdp_enabled()
-    only(monkeypatch, name, real._replace(takes=takes, **passes))
-    return passes
-
-
-def only_math():
-    return sdpa_kernel(SDPBackend.MATH)
-
-
-def through_the_operator(attend):
-    def watched(*inputs, **named):
-        with FlopCounterMode(display=False):
-            return attend(*inputs, **named)
-
-    return watched
-
-
-either_way = pytest.mark.parametrize("way", [lambda attend: attend, through_the_operator], ids=["eager", "operator"])
-
-
-@either_way
-def test_a_forward_pass_under_math_and_a_backward_pass_outside(races, switchable, way):
-    case = FASTEST.case(2, 150, 150, heads=2, causal=True)
-    check(case, both_passes(case, way(only_math()(case.attend))))
-    assert not races and not switchable["backward"].called
-
-
-def test_a_recomputation_may_have_another_backend_than_its_forward_pass(races, switchable):
-    case = FASTEST.case(2, 150, 150, heads=2, causal=True)
-    out = checkpoint(case.attend, case.q.requires_grad_(), case.k, case.v, use_reentrant=False)
-    dispatch.forget()
-    switchable["backward"].reset_mock()
-    with only_math():
-        (dq,) = torch.autograd.grad(out, case.q, case.d_out)
-    check(case, {"out": out.detach(), "dq": dq})
-    assert "torch" not in dispatch.backends_used() and switchable["backward"].call_count == 1
-
-
-@pytest.mark.filterwarnings("ignore::attnproc.dispatch.FallbackWarning")
-def test_a_gradient_that_torchs_kernel_lacks_and_that_the_forward_pass_did_not_foresee():
-    case = Target("torch", torch.float32).case(queries=40, keys=77, grads=("q", "mask"))
-    case.mask = torch.randn(1, 1, 40, 77, device=DEVICE)
-
-    def exported(q, k, v, mask):
-        return torch.ops.attnproc.attention(q, k, v, mask, False, 0.125, 0.0, None, "torch", False, False)[0]
-
-    check(case, both_passes(case, exported))
-
-
-@either_way
-@pytest.mark.parametrize("backend", ["fastest", "torch"])
-def test_a_backward_pass_under_math(races, switchable, way, backend):
-    case = Target(backend, torch.float16).case(2, 150, 150, heads=2, causal=True)
-    inputs = [x.requires_grad_() for x in (case.q, case.k, case.v)]
-    out = way(case.attend)(*inputs)
-    dispatch.forget()
-    switchable["backward"].reset_mock()
-    with only_math():
-        dq, dk, dv = torch.autograd.grad(out, inputs, case.d_out)
-    check(case, {"out": out.detach(), "dq": dq, "dk": dk, "dv": dv})
-    assert switchable["backward"].call_count == (way is not through_the_operator)
-
-
-def offloading():
-    """With pinned memory, `save_on_cpu` gives every tensor back dense. A CPU has none."""
-    if ON_GPU:
-        return torch.autograd.graph.save_on_cpu(pin_memory=True)
-    return torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach().contiguous(), lambda x: x)
-
-
-@either_way
-@pytest.mark.parametrize("winner", ["torch", "ours"])
-@pytest.mark.not_on_turing
-def test_an_expanded_mask_that_comes_back_dense(races, switchable, way, winner):
-    case = Target("fastest", torch.bfloat16).case(2, 64, 64, 2, 32, mask=coins(2, 1, 1, 64).expand(2, 2, 64, 64))
-
-    def attend(**inputs):
-        races.winner = winner
-        with offloading():
-            out = way(case.attend)(**inputs)
-        races.winner = "ours" if winner == "torch" else "torch"  # Of any race that the backward pass holds.
-        return out
-
-    check(case, both_passes(case, attend))
-    assert len(races) == len(dispatch.backends_used()) == (2 if way is through_the_operator else 1)
-
-
 def test_the_kernel_that_was_checked_serves_whatever_sdpa_is_told_later(races):
     case = FASTEST.case()
     run(case)
     served = operators(lambda: run(case))
-    with only_math():
+    with sdpa_kernel(SDPBackend.MATH):
         assert operators(lambda: run(case)) == served
     forward, backward = sorted(served)
     assert backward == f"{forward}_backward" and "math" not in forward and set(served.values()) == {1}
@@ -341,95 +199,3 @@ def test_the_warning_about_chunked_math_names_the_way_out(races):
     with warnings.catch_warnings():
         warnings.simplefilter("error", dispatch.FallbackWarning)
         run(case.but(backend="fastest"))
-
-
-def assert_still_torchs(*cases):
-    for case in cases:
-        check(case)
-    assert dispatch.backends_used() == {"torch"} and not dispatch.failures()
-
-
-def assert_set_aside(case):
-    with pytest.warns(dispatch.FallbackWarning, match="the torch .*failed its self-check"):
-        check(case)
-    assert "torch" not in dispatch.backends_used()
-
-
-def is_stored_by_token(x):
-    _, heads, tokens, dim = x.shape
-    return x.stride() == (tokens * heads * dim, dim, heads * dim, 1)
-
-
-@pytest.mark.parametrize("batch", [1, 2])
-def test_diffusers_1261_a_backward_pass_that_crashes_on_other_strides(plant, batch):
-    def backward(real, d_out, x, *saved):
-        if not all(map(is_stored_by_token, x[:3])):
-            raise RuntimeError("query is not contiguous")
-        return real(d_out, x, *saved)
-
-    plant(backward=backward)
-    case = FASTEST.case(batch, 64, 64, heads=8, dim=40)
-    packed = FASTEST.random(batch, 64, 3, 8, 40).requires_grad_()
-    views = [{name: stored_as(getattr(case, name), order) for name in "qkv"} for order in ORDERS]
-    assert_still_torchs(*(case.but(**view) for view in views))
-    case.q, case.k, case.v = packed.unbind(2)
-    checkpoint(case.attend, case.q, case.k, case.v, use_reentrant=batch == 1).backward(case.d_out)
-    check(case, {"out": case.attend(case.q, case.k, case.v).detach(), "dq": packed.grad[:, :, 0]})
-
-
-def test_xformers_517_float32_gradients_that_are_zero_above_dim_64(plant):
-    plant(backward=lambda real, d_out, *rest: [x * (d_out.shape[3] <= 64) for x in real(d_out, *rest)[:3]])
-    assert_set_aside(Target("fastest", torch.float32).case(dim=80))
-    assert explain(Target("fastest", torch.float32).case(dim=64)).backend == "torch"
-
-
-def test_xformers_631_gradients_that_are_nan_only_at_a_real_size(plant):
-    def backward(real, d_out, *rest):
-        dq, dk, dv = real(d_out, *rest)[:3]
-        return dq, dk * (math.nan if d_out.shape[2] >= 1024 and d_out.shape[3] > 64 else 1), dv
-
-    plant(backward=backward)
-    assert explain(FASTEST.case(queries=256, keys=77, dim=80)).backend == "torch"
-    assert_set_aside(FASTEST.case(queries=1024, keys=77, dim=80))
-
-
-@pytest.mark.parametrize("grads", [(), ("q", "k", "v")])
-def test_pytorch_132004_stale_memory_at_dim_512(plant, grads):
-    """The worst stale memory is the right answer to the call before."""
-    memory = {}
-
-    def forward(real, x, training):
-        out, lse = real(x, training)[:2]
-        return memory.setdefault(out.shape, out) if x.q.shape[3] == 512 else out, lse
-
-    plant(forward=forward)
-    case = FASTEST.case(queries=256, keys=256, dim=512, grads=grads)
-    explain(case)
-    dispatch.forget()
-    assert_set_aside(case)
-
-
-def incoming_gradients(case):
-    batch, queries, heads, dim = case.q.shape
-    sliced = FASTEST.random(batch, queries + 9, heads + 1, 2 * dim)[:, 9:, 1:, :dim]
-    layouts = [case.d_out, stored_as(case.d_out, (0, 2, 1, 3)), sliced, FASTEST.random().expand(case.q.shape)]
-    return [case.but(d_out=d_out) for d_out in layouts]
-
-
-def misread(x, strides):
-    """x, as a kernel sees it that takes it to have these strides."""
-    memory = x.as_strided([x.untyped_storage().nbytes() // x.itemsize - x.storage_offset()], [1])
-    return torch.nn.functional.pad(memory, (0, 4 * x.numel())).as_strided(x.shape, strides)
-
-
-def test_diffusers_9768_a_backward_pass_that_takes_d_out_to_lie_as_out_does(plant):
-    plant(backward=lambda real, d_out, x, out, lse: real(misread(d_out, out.stride()), x, out, lse))
-    assert_still_torchs(*incoming_gradients(FASTEST.case(2, heads=2)))
-
-
-def test_cudnn_keeps_the_strides_of_the_first_d_out_of_each_shape(plant):
-    plans = {}
-    plant(
-        backward=lambda real, d_out, *rest: real(misread(d_out, plans.setdefault(d_out.shape, d_out.stride())), *rest)
-    )
-    assert_still_torchs(*incoming_gradients(FASTEST.case(2, heads=2)))
