@@ -1,7 +1,6 @@
 """Attention on given tensors beside default SDPA: the speed of each, and its error on a sample of the queries."""
 
 import math
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -10,23 +9,25 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from attnproc import attention, explain
-from attnproc.cli.bench.kernels import default_sdpa_kernel, heads_last, passes
+from attnproc.cli.bench.kernels import Attend, default_sdpa_kernel, heads_last, passes
 from attnproc.cli.bench.timing import Stopwatch
 from attnproc.cli.shapes import Inputs, relative_error
 
 SAMPLED_QUERIES = 64
 
 
-def sides(inputs: Inputs, causal: bool = False) -> tuple[Callable[..., Tensor], Callable[..., Tensor]]:
+def sides(inputs: Inputs, causal: bool = False, backend: str = "auto") -> tuple[Attend, Attend]:
     """Theirs and ours, as functions of q, k and v."""
     grouped = inputs.q.shape[2] != inputs.k.shape[2]
     sdpa = partial(scaled_dot_product_attention, attn_mask=inputs.mask, is_causal=causal, enable_gqa=grouped)
-    return heads_last(sdpa), partial(attention, mask=inputs.mask, causal=causal)
+    return heads_last(sdpa), partial(attention, mask=inputs.mask, causal=causal, backend=backend)
 
 
-def compare(inputs: Inputs, watch: Stopwatch, *, backward: bool = False, causal: bool = False) -> dict[str, Any]:
+def compare(
+    inputs: Inputs, watch: Stopwatch, *, backward: bool = False, causal: bool = False, backend: str = "auto"
+) -> dict[str, Any]:
     """The figures of a record of `attnproc bench`. With `backward` the errors are those of dQ."""
-    calls = [passes(attend, inputs, backward) for attend in sides(inputs, causal)]
+    calls = [passes(attend, inputs, backward) for attend in sides(inputs, causal, backend)]
     rows = sampled_queries(inputs)
     exact = exact_rows(inputs, rows, backward, causal)
     errors = [relative_error(call()[0][:, rows], exact) for call in calls]
@@ -39,7 +40,7 @@ def compare(inputs: Inputs, watch: Stopwatch, *, backward: bool = False, causal:
     q, k, v = (x.detach().requires_grad_(backward) for x in inputs[:3])
     if not causal and q.shape[2] == k.shape[2]:  # The look-up takes neither option.
         figures["theirs"]["kernel"] = default_sdpa_kernel(inputs, backward)
-    return figures | {"backends": [explain(q, k, v, mask=inputs.mask, causal=causal).backend]}
+    return figures | {"backends": [explain(q, k, v, mask=inputs.mask, causal=causal, backend=backend).backend]}
 
 
 def sampled_queries(inputs: Inputs) -> Tensor:

@@ -1,7 +1,8 @@
 """Time attention on what real models bring, beside default SDPA: `python -m benchmarks.real_inputs FILE`.
 
-Biases, regional masks, wide heads, float16, trained scores and sharp ones. FILE has the format of `attnproc bench`,
-and one from the same machine is updated. Errors are against float64, on a sample of the queries of every head.
+Biases, regional masks, wide heads, float16, trained scores and sharp ones; and the portable kernels, which a card
+with no tuned ones gets. FILE has the format of `attnproc bench`, and one from the same machine is updated. Errors are
+against float64, on a sample of the queries of every head.
 """
 
 import argparse
@@ -89,6 +90,7 @@ class Workload(NamedTuple):
     shape: Shape
     change: Callable[[Inputs], Inputs] = unchanged  # of random inputs
     dtype: str = "bf16"
+    backend: str = "auto"
 
 
 _TRAINED_SHAPE = Shape(1, 72, CLIP.frames * CLIP.side**2, CLIP.frames * CLIP.side**2, 64)
@@ -110,6 +112,9 @@ WORKLOADS = {
         for kind, change in _SHARP.items()
         for model in ("sd3", "flux")
     },
+    "portable-sdxl": Workload(SHAPES["sdxl-self-4096"], backend="triton"),
+    "portable-sd3": Workload(SHAPES["sd3-joint"], backend="triton"),
+    "portable-flux": Workload(SHAPES["flux-joint"], backend="triton"),
 }
 
 
@@ -124,12 +129,13 @@ def select(patterns: list[str], backward: bool) -> Iterator[Case]:
 
 
 def measure(case: Case, watch: Stopwatch) -> Record:
-    shape, change, _ = WORKLOADS[case.name]
+    shape, change, _, backend = WORKLOADS[case.name]
     backward = case.section == "backward"
     try:
         with as_stock_would(watch.device):
             inputs = change(shape.draw(watch.device, DTYPES[case.dtype]))
-            figures = beside_sdpa.compare(inputs, watch, backward=backward) | {"flops": shape.flops(backward)}
+            figures = beside_sdpa.compare(inputs, watch, backward=backward, backend=backend)
+            figures["flops"] = shape.flops(backward)
     except Exception as error:
         traceback.print_exc()
         figures = {"failed": one_line(error)}

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
+from attnproc import dispatch
 from attnproc.cli.bench import timing
 from attnproc.cli.bench.plan import Case
 from attnproc.cli.bench.results import Results
@@ -30,13 +31,22 @@ def tiny(monkeypatch):
 
 
 def test_every_input_is_timed_checked_and_saved(tiny, tmp_path):
-    cases = [*real_inputs.select(["*"], False), *real_inputs.select(["regions-flux", "trained-fp16"], True)]
+    by_default = [name for name, workload in real_inputs.WORKLOADS.items() if workload.backend == "auto"]
+    cases = [*real_inputs.select(by_default, False), *real_inputs.select(["regions-flux", "trained-fp16"], True)]
     assert real_inputs.measure_all(cases, Stopwatch(CPU, 1e-6), tmp_path / "results.json") == 0
     records = Results.read(tmp_path / "results.json").records
     assert set(records) == set(cases) and len(records) == 20
     for record in records.values():
         assert record["backends"] == ["chunked"] and record["speedup"] > 0
         assert 0 <= record["ours"]["error"] < 2e-2 and record["theirs"]["error"] < 2e-2
+
+
+@pytest.mark.not_on_turing
+def test_the_portable_rows_run_on_the_portable_kernels(tiny, device, fresh_dispatch):
+    pytest.importorskip("triton")
+    record = real_inputs.measure(Case("forward", "portable-flux", "fp16", "sdpa"), Stopwatch(device, 1e-6))
+    assert record["backends"] == ["triton"] and dispatch.backends_used() == {"triton"}
+    assert record["ours"]["error"] < 1e-3
 
 
 def test_a_failure_is_saved_and_the_run_goes_on(tiny, tmp_path, monkeypatch):
