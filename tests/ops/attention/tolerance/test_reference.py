@@ -115,7 +115,9 @@ def test_a_sample_that_sees_no_key_gives_zeros():
 
 
 @pytest.mark.download
-def test_it_is_oddness_that_catches_far_keys_in_a_widely_spread_head():
+def test_it_is_oddness_that_catches_far_keys_in_a_widely_spread_head(monkeypatch):
+    # The audit also finds them, but only if it draws the right query, which the model's last bits decide.
+    monkeypatch.setattr(reference.Head, "_audit", lambda *_: 0.0)
     q, k, v = (x[:, :, 1, None].clone() for x in Clip(frames=16, side=32).layers(torch.device("cpu"))[3])
     scenes.quiet_far_keys(q, k, v)
     assert attend(q, k, v, rules=dataclasses.replace(Rules(64), least_oddness=1e9))[0] > 0.1
