@@ -17,7 +17,7 @@ def _speed(record: Record) -> list[str]:
 
 
 def inputs() -> Table:
-    records = Results.read(FOLDER / "h100-real-inputs.json").records
+    records = Results.read(FOLDER / "h200-real-inputs.json").records
     rows = [
         [case.name, case.dtype, passes, *_speed(record), both(record, "error", "{:.1e}".format)]
         for section, passes in (("forward", "forward"), ("backward", "both"))
