@@ -153,7 +153,7 @@ def main() -> None:
         parser.error("the mma kernels need an NVIDIA card of compute capability 7.5 or later")
     path.touch()  # A path that cannot be written should fail now.
 
-    card, standing_in = Card.of(GPU), cards.stand_in(GPU) is not None
+    card, standing_in = Card.of(GPU), cards.emulated(GPU) is not None
     plan = {entry: list(candidates(entry, card)) for entry in entries(architecture)}
     jobs = [(entry, tiles, card, standing_in) for entry in plan for tiles in plan[entry]]
     with multiprocessing.get_context("spawn").Pool() as pool:

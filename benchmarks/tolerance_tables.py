@@ -11,11 +11,11 @@ Record = dict[str, Any]
 Table = tuple[list[str], list[list[str]]]
 
 STAGES = {
-    "Ordering": "survey_tokens tally_members move_centres rank_tokens make_sieves mark_odd_tokens sort",
-    "Stand-ins and risk": "make_stand_ins weigh_stakes rank_tiles",
+    "Ordering": "survey_tokens tally_members move_centres rank_tokens make_sieves mark_outliers sort",
+    "Stand-ins and risk": "pool_keys weigh_stakes rank_tiles",
     "Probes and lists": "probe_tiles price_cuts choose_routes list_tiles",
     "Kept tiles": "hopper_forward",
-    "Adding the stand-ins": "add_stand_ins",
+    "Adding the stand-ins": "add_pooled_keys",
 }
 LAYERS = 12
 

@@ -111,9 +111,9 @@ def stock_of_the_card():
 
 
 @pytest.fixture
-def no_stand_in(monkeypatch):
+def no_emulation(monkeypatch):
     """For a test that pretends to be on another machine."""
-    monkeypatch.setattr(cards, "stand_in", lambda device: None)
+    monkeypatch.setattr(cards, "emulated", lambda device: None)
 
 
 @pytest.fixture(autouse=True)

@@ -20,9 +20,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         module.add_arguments(commands.add_parser(name, help=summary, description=summary))
     args = parser.parse_args(argv)
     try:
-        cards.stand_in(best_device())  # Before any work, and before a check could take it for its own failure.
+        cards.emulated(best_device())  # Before any work, and before a check could take it for its own failure.
         return COMMANDS[args.command].run(args)
-    except (UsageError, cards.CannotStandIn) as error:
+    except (UsageError, cards.CannotEmulate) as error:
         parser.exit(2, f"attnproc {args.command}: error: {error}\n")
     except KeyboardInterrupt:
         return 130

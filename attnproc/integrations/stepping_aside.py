@@ -12,7 +12,7 @@ from attnproc.ops.attention.sdpa import run_on_ours, scaled_dot_product_attentio
 from attnproc.runtime import torch_private
 from attnproc.runtime.checkpointing import as_in_forward_pass
 from attnproc.runtime.foreign_code import origin
-from attnproc.runtime.watchers import is_exporting_to_onnx, opaque_kind, waiting_modes, waiting_subclasses
+from attnproc.runtime.interception import is_exporting_to_onnx, opaque_kind, waiting_modes, waiting_subclasses
 from attnproc.settings import Settings
 
 # Most wait only during a step, so `patch` can know of them only from a layer's last call.

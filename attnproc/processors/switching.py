@@ -39,7 +39,7 @@ def obstacle(cls: type) -> str | None:
     if not uses_dispatcher(cls):
         return None
     from attnproc.integrations.diffusers_private import dispatch_arguments_obstacle
-    from attnproc.processors.stand_ins import dispatch_obstacle
+    from attnproc.processors.dispatcher import dispatch_obstacle
 
     # A fused processor reads those arguments in the dispatcher's stead.
     return (is_fused(cls) and dispatch_arguments_obstacle(cls)) or dispatch_obstacle()
@@ -48,7 +48,7 @@ def obstacle(cls: type) -> str | None:
 def stock_for_now(twin: Any) -> str | None:
     """Why the twin of a processor or module runs stock attention, or someone else's, for now; None if it does not."""
     from attnproc.integrations.diffusers_private import dispatch_arguments
-    from attnproc.processors.stand_ins import stock_reason
+    from attnproc.processors.dispatcher import stock_reason
     from attnproc.processors.twin import replaced_code
 
     stock = twin.__class__ if isinstance(twin, _Processor) else stock_class(twin)
@@ -61,7 +61,7 @@ def stock_for_now(twin: Any) -> str | None:
 def unfused_for_now(stock: type) -> str | None:
     """Why the twin serves in the stead of this class's fused processor; None if it does not."""
     from attnproc.processors.fused import FUSED
-    from attnproc.processors.fused.fitness import unfitness
+    from attnproc.processors.fused.eligibility import unfitness
 
     return unfitness(FUSED[stock]).get()
 
@@ -148,8 +148,8 @@ def _processor_class(stock: type, settings: Settings) -> type[_Processor]:
 
 
 def _fused_or_twin(fused: Any, twin: type) -> Callable[..., Any]:
-    from attnproc.processors.fused.fitness import unfitness
-    from attnproc.processors.stand_ins import needs_twin
+    from attnproc.processors.dispatcher import needs_twin
+    from attnproc.processors.fused.eligibility import unfitness
     from attnproc.processors.twin import passing_for
 
     unfit = unfitness(fused)

@@ -17,8 +17,8 @@ import torch
 
 from attnproc.integrations import stepping_aside
 from attnproc.ops.attention import sdpa
-from attnproc.processors.live import Live, LiveSignature, Snapshot
-from attnproc.processors.stand_ins import dispatch_with
+from attnproc.processors.dispatcher import dispatch_with
+from attnproc.processors.guarded import Live, LiveSignature, Snapshot
 from attnproc.processors.stock import DISPATCH, attends, calls_sdpa
 from attnproc.runtime.checkpointing import as_in_forward_pass
 from attnproc.runtime.foreign_code import is_defined_in, is_from, operands

@@ -7,7 +7,7 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import torch
 
-from attnproc.runtime import isolation, racing, selfcheck, triton_support, warnings
+from attnproc.runtime import autotune, isolation, selfcheck, triton_support, warnings
 from attnproc.settings import Settings
 
 # Every new length is a new entry. Making one again takes well under a millisecond.
@@ -148,5 +148,5 @@ def forget() -> None:
     for memory in (remembered, _kernels, used):
         memory.clear()
     selfcheck.forget()
-    racing.forget()
+    autotune.forget()
     warnings.forget()

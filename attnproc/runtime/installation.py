@@ -49,7 +49,7 @@ def wrong_torch(device: torch.device) -> str | None:
     """Why this build of torch can run nothing on the machine's card. `device` is the best one that torch offers."""
     if device.type == "cpu" and not torch.backends.cuda.is_built() and architectures():
         return f"torch {torch.__version__} has no CUDA, so it cannot use this machine's NVIDIA card: {_WHERE_TO_LOOK}"
-    if not (architecture := cards.architecture(device)) or cards.stand_in(device):
+    if not (architecture := cards.architecture(device)) or cards.emulated(device):
         return None
     oldest = min(map(int, re.findall(r"\d+", " ".join(torch.cuda.get_arch_list()))), default=0)
     if architecture < oldest:

@@ -16,7 +16,7 @@ from attnproc.cli.bench.results import Results, row
 from attnproc.cli.bench.timing import Stopwatch
 from attnproc.cli.models import MODELS
 from attnproc.cli.shapes import SHAPES, Shape, exact_head, head_error
-from attnproc.runtime import racing
+from attnproc.runtime import autotune
 from tests.conftest import ARCHITECTURE
 
 ON_GPU = torch.cuda.is_available()
@@ -241,7 +241,7 @@ def test_torchs_kernel_is_not_shown_as_ours(tiny, monkeypatch, capsys, section):
     def torch_wins(entrants, device):
         return {name: 1.0 if name.startswith("torch") else 2.0 for name in entrants}
 
-    monkeypatch.setattr(racing, "_race", torch_wins)
+    monkeypatch.setattr(autotune, "_race", torch_wins)
     assert main(["bench", section, "--only", "sdxl-cross", "--seconds", "0.001"]) == 0
     assert capsys.readouterr().out.rstrip().endswith("  torch (not ours)")
 
@@ -321,7 +321,7 @@ def test_a_file_of_something_else_is_left_alone(tmp_path, capsys, content, cause
         (["step"], "no CUDA or ROCm GPU"),
     ],
 )
-def test_bad_arguments_are_named(no_stand_in, monkeypatch, capsys, arguments, cause):
+def test_bad_arguments_are_named(no_emulation, monkeypatch, capsys, arguments, cause):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     with pytest.raises(SystemExit, match="2"):
         main(["bench", *arguments])
@@ -329,7 +329,7 @@ def test_bad_arguments_are_named(no_stand_in, monkeypatch, capsys, arguments, ca
 
 
 @pytest.mark.parametrize(("gpu", "sections"), [(True, {"forward", "backward", "step"}), (False, {"cpu"})])
-def test_the_default_suits_the_machine(no_stand_in, monkeypatch, capsys, gpu, sections):
+def test_the_default_suits_the_machine(no_emulation, monkeypatch, capsys, gpu, sections):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: gpu)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
     assert main(["bench", "--list"]) == 0

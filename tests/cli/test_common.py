@@ -8,7 +8,7 @@ from attnproc.cli import common
 
 
 @pytest.mark.parametrize(("hip", "architecture", "runtime"), [(None, "sm90", "cudnn"), ("7.1", "gfx942", "rocm")])
-def test_a_card_is_described(no_stand_in, monkeypatch, hip, architecture, runtime):
+def test_a_card_is_described(no_emulation, monkeypatch, hip, architecture, runtime):
     card = SimpleNamespace(name="A card", major=9, minor=0, gcnArchName="gfx942", total_memory=80 * 2**30)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: card)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)

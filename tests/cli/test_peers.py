@@ -15,7 +15,7 @@ from attnproc.cli.bench.timing import Stopwatch
 from attnproc.cli.shapes import SHAPES, Shape
 from attnproc_kernels.runtime import cards
 
-pytestmark = pytest.mark.usefixtures("no_stand_in")
+pytestmark = pytest.mark.usefixtures("no_emulation")
 
 WATCH = Stopwatch(torch.device("cpu"), 0.001)
 SOURCES = {
@@ -109,7 +109,7 @@ def test_a_row_that_a_peer_cannot_serve_says_why(install, section, against, name
 
 
 def test_no_peer_is_set_against_an_older_cards_kernels(monkeypatch):
-    monkeypatch.setattr(cards, "stand_in", lambda device: cards.GENERATIONS["sm86"])
+    monkeypatch.setattr(cards, "emulated", lambda device: cards.GENERATIONS["sm86"])
     assert "not those of sm86" in PEERS["fa3"].refusal(SHAPES["plain"].draw(WATCH.device, torch.float32), False)
 
 

@@ -9,7 +9,7 @@ from diffusers.models import attention_dispatch
 
 import attnproc
 from attnproc.integrations import context_parallel, diffusers_private
-from attnproc.runtime import racing
+from attnproc.runtime import autotune
 from attnproc.settings import Settings
 from tests.pipelines import TEXT_WIDTH, denoiser, no_sdpa, predict
 from tests.ranks import RANKS, cpu_as_accelerator, on_two_ranks
@@ -47,7 +47,7 @@ def torch_wins(entrants, device):
     return {name: 1.0 if name.startswith("torch") else 2.0 for name in entrants}
 
 
-@mock.patch.object(racing, "_race", torch_wins)
+@mock.patch.object(autotune, "_race", torch_wins)
 def work(rank):
     results, configs = {}, {}
     for mode, backend in RUNS:

@@ -10,7 +10,7 @@ from diffusers.models.transformers.transformer_flux import FluxAttention, FluxAt
 
 import attnproc
 from attnproc.integrations import diffusers_private
-from attnproc.processors.stand_ins import stock_reason
+from attnproc.processors.dispatcher import stock_reason
 from tests.common import assert_matches, is_ours, wan_vae
 from tests.integrations.test_transformers import implementations, tiny
 from tests.pipelines import denoiser, no_sdpa, predict

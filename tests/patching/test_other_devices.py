@@ -20,7 +20,7 @@ from tests.common import run_python
 GPU, CPU = torch.device("cuda", 0), torch.device("cpu")
 CUDA_13 = ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120", "compute_120"]
 CUDA_12_6 = ["sm_50", "sm_60", "sm_70", "sm_75", "sm_80", "sm_86", "sm_90"]
-pytestmark = pytest.mark.usefixtures("no_stand_in")
+pytestmark = pytest.mark.usefixtures("no_emulation")
 
 
 def management_library(architectures):

@@ -25,9 +25,9 @@ from torch.utils._pytree import tree_map_only
 
 import attnproc
 from attnproc import dispatch
-from attnproc.processors import stand_ins
+from attnproc.processors import dispatcher
 from attnproc.processors.fused import FUSED as FUSED_CLASSES
-from attnproc.processors.fused import fitness
+from attnproc.processors.fused import eligibility
 from tests.common import assert_differs, assert_matches
 from tests.pipelines import no_sdpa
 from tests.processors.fused.models import twin_calls
@@ -217,8 +217,8 @@ def test_a_change_that_keeps_the_result_keeps_the_fused_processor(monkeypatch):
 
 def test_a_dispatcher_that_means_something_else_is_not_stood_in_for(fresh_dispatch, monkeypatch):
     stock = layer("twin-dispatcher")
-    later = rewritten(stand_ins.dispatch_attention_fn, lambda source: source.replace("'scale': scale", "'scale': 1.0"))
-    monkeypatch.setattr(stand_ins.dispatch_attention_fn, "__code__", later.__code__)
+    later = rewritten(dispatcher.dispatch_attention_fn, lambda source: source.replace("'scale': scale", "'scale': 1.0"))
+    monkeypatch.setattr(dispatcher.dispatch_attention_fn, "__code__", later.__code__)
     expected = stock()
     with pytest.warns(UserWarning, match="differs from the installed dispatcher"):
         assert not attnproc.patch(stock).taken
@@ -242,12 +242,12 @@ def test_a_function_registered_as_the_native_backend_runs(name, order, monkeypat
 @pytest.fixture
 def uncompared(fresh_dispatch):
     for fused in FUSED_CLASSES.values():
-        fitness.unfitness(fused).state = None
+        eligibility.unfitness(fused).state = None
 
 
 def test_the_comparison_runs_once_and_leaves_no_trace(uncompared, monkeypatch):
-    comparisons, compare = [], fitness._compare_with_stock
-    monkeypatch.setattr(fitness, "_compare_with_stock", lambda fused: comparisons.append(compare(fused)))
+    comparisons, compare = [], eligibility._compare_with_stock
+    monkeypatch.setattr(eligibility, "_compare_with_stock", lambda fused: comparisons.append(compare(fused)))
     layers = nn.ModuleList(map(layer, FUSED * 2))
     state = torch.get_rng_state()
     with no_sdpa(), torch.inference_mode(), torch.autocast("cpu"), torch.device("meta"):

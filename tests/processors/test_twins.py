@@ -16,7 +16,7 @@ from torch import randn, tensor
 
 import attnproc
 from attnproc.ops.attention import sdpa
-from attnproc.processors import stand_ins
+from attnproc.processors import dispatcher
 from attnproc.processors.stock import DISPATCH, SDPA
 from attnproc.processors.switching import obstacle
 from attnproc.processors.twin import _live_copy, twin_class
@@ -44,7 +44,7 @@ def files_with_attention():
 def is_a_stand_in(callee):
     if isinstance(callee, functools.partial):
         return callee.func is sdpa.compute
-    return callee.__module__ == stand_ins.__name__
+    return callee.__module__ == dispatcher.__name__
 
 
 def test_every_attention_call_in_diffusers_leads_to_us(monkeypatch):
@@ -216,7 +216,7 @@ def test_the_stand_in_means_what_sdpa_means(batches, heads, mask):
 def test_a_two_dimensional_mask_is_a_key_mask_in_the_dispatcher():
     q, k, v = randn(3, 2, 2, 3, 8)
     keep = tensor([[True, False], [True, True]])
-    ours = stand_ins.dispatch_with(Settings(), attention_dispatch.dispatch_attention_fn)
+    ours = dispatcher.dispatch_with(Settings(), attention_dispatch.dispatch_attention_fn)
     assert_matches(ours(q, k, v, keep), attention_dispatch.dispatch_attention_fn(q, k, v, keep))
 
 
@@ -244,7 +244,7 @@ def without_registry(monkeypatch):
 
 
 def with_another_signature(monkeypatch):
-    monkeypatch.setattr(stand_ins, DISPATCH, lambda query, key, value, window=None: None)
+    monkeypatch.setattr(dispatcher, DISPATCH, lambda query, key, value, window=None: None)
 
 
 def without_parallel_config(monkeypatch):

@@ -82,7 +82,7 @@ def stock_call(name, backend):
 def stored(tmp_path_factory):
     """A function from a release to the folder of what it stored."""
     pytest.importorskip("triton")
-    if ARCHITECTURE == 75 or (ARCHITECTURE and cards.stand_in(torch.device("cuda"))):
+    if ARCHITECTURE == 75 or (ARCHITECTURE and cards.emulated(torch.device("cuda"))):
         pytest.skip("the first release runs the portable kernels of the card at hand")
 
     @functools.cache

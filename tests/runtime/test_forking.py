@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import attnproc
-from attnproc.runtime import racing, selfcheck, warnings
+from attnproc.runtime import autotune, selfcheck, warnings
 from attnproc_kernels.runtime.locks import lock_for
 
 pytestmark = [
@@ -34,7 +34,7 @@ def exit_code_in_a_child(work):
     return code
 
 
-@pytest.mark.parametrize(("module", "step"), [(racing, "_race"), (selfcheck, "_judge")], ids=["race", "self-check"])
+@pytest.mark.parametrize(("module", "step"), [(autotune, "_race"), (selfcheck, "_judge")], ids=["race", "self-check"])
 def test_the_child_makes_the_call_for_itself(module, step, monkeypatch, set_threads):
     inside, forked, parent, real = threading.Event(), threading.Event(), os.getpid(), getattr(module, step)
 

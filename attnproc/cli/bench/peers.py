@@ -47,7 +47,7 @@ class Peer:
             return f"{self.title} has no backward pass"
         if inputs.mask is not None:
             return f"{self.title} takes no mask"
-        if card := cards.stand_in(inputs.q.device):
+        if card := cards.emulated(inputs.q.device):
             return f"{self.title} would run this card's kernels, and not those of {card}"
         return None
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from attnproc.runtime import torch_private
-from attnproc.runtime.watchers import is_plain
+from attnproc.runtime.interception import is_plain
 from attnproc.settings import Settings
 from attnproc_kernels.attention.problem import Problem
 

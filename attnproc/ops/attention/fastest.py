@@ -2,7 +2,7 @@
 
 from attnproc.ops.attention import probe, sample, torch_kernels
 from attnproc.ops.attention.arguments import Call
-from attnproc.runtime import choosing, racing
+from attnproc.runtime import autotune, choosing
 from attnproc.runtime.choosing import BackendRefused, Choice, Explanation
 from attnproc.runtime.selfcheck import CAPTURING
 
@@ -24,14 +24,14 @@ def choose(call: Call, ours: Choice | None) -> Choice:
         listed = "\n  ".join(f"{name} {reason}" for name in refusals for reason in refusals[name])
         raise BackendRefused(f'backend="torch" cannot serve this call ({call}):\n  {listed}')
 
-    def line_up() -> dict[str, racing.Run]:
+    def line_up() -> dict[str, autotune.Run]:
         trial = sample.Sample.like(call)
         return {name: trial.bind(kernels) for name, kernels in entrants.items()}
 
     winner, *losers = entrants
     if losers:
         key = (call.problem, call.device, sample.size_class(call), *entrants)
-        if seconds := racing.times(key, call.device, line_up):
+        if seconds := autotune.times(key, call.device, line_up):
             winner, *losers = sorted(seconds, key=seconds.__getitem__)
             refusals |= {
                 name: (f"{LOST} {winner}: {seconds[name] / seconds[winner]:.2f} times as long",) for name in losers

@@ -9,8 +9,8 @@ from attnproc.ops.attention import backends, binding, derivatives, operator, tra
 from attnproc.ops.attention.arguments import Options, check_arguments, check_types, mask_values, number
 from attnproc.runtime import torch_private
 from attnproc.runtime.choosing import Explanation
+from attnproc.runtime.interception import is_exporting_to_onnx, is_plain
 from attnproc.runtime.tangents import may_carry_tangents
-from attnproc.runtime.watchers import is_exporting_to_onnx, is_plain
 from attnproc.settings import Settings
 
 

@@ -15,8 +15,8 @@ from torch import Tensor
 from attnproc.ops.attention import binding, derivatives
 from attnproc.ops.attention.arguments import Options, check_arguments, without_repeats
 from attnproc.runtime import torch_private
+from attnproc.runtime.interception import is_plain
 from attnproc.runtime.tangents import may_carry_tangents, register_decomposition
-from attnproc.runtime.watchers import is_plain
 from attnproc.settings import Settings
 
 

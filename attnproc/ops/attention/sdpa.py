@@ -12,7 +12,7 @@ from torch import Tensor
 from attnproc.ops.attention.arguments import check_types, mask_values, without_repeats
 from attnproc.ops.attention.function import attend
 from attnproc.runtime import torch_private
-from attnproc.runtime.watchers import answering_sdpa, must_reach_torch, waiting_modes
+from attnproc.runtime.interception import answering_sdpa, must_reach_torch, waiting_modes
 from attnproc.settings import Settings
 
 

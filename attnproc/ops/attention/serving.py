@@ -96,7 +96,7 @@ def _willing(call: Call) -> str:
 
 
 def _describe_backend(device: torch.device, settings: Settings) -> str:
-    generation = cards.stand_in(device) if device.type == "cuda" else None
+    generation = cards.emulated(device) if device.type == "cuda" else None
     where = f"backend on {device.type}" + (f", standing in for {generation}" if generation else "")
     if settings.backend == "fastest":
         used = served_by(sorted(backends_used())) or "none"

@@ -24,7 +24,7 @@ _BIAS_ALIGNMENT = 16  # elements, for the efficient kernel
 
 def stock_kernels(device: torch.device) -> list[str]:
     """The names of those that SDPA has on this device, or on the card that it stands in for."""
-    if device.type == "cuda" and (generation := cards.stand_in(device)):
+    if device.type == "cuda" and (generation := cards.emulated(device)):
         return ["flash", "efficient"] if generation.architecture >= 80 else ["efficient"]
     return [*KERNELS.get(device.type, ())]
 

@@ -5,8 +5,8 @@ from torch import Tensor
 
 from attnproc.ops.prologue import backends, operator, reference
 from attnproc.runtime import torch_private
+from attnproc.runtime.interception import is_plain
 from attnproc.runtime.tangents import may_carry_tangents
-from attnproc.runtime.watchers import is_plain
 from attnproc.settings import Settings
 from attnproc_kernels.prologue import Stream
 

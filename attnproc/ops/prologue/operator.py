@@ -8,8 +8,8 @@ from torch import Tensor
 
 from attnproc.ops.prologue import backends, reference
 from attnproc.runtime import torch_private
+from attnproc.runtime.interception import is_plain
 from attnproc.runtime.tangents import may_carry_tangents, register_decomposition
-from attnproc.runtime.watchers import is_plain
 from attnproc.settings import Settings
 from attnproc_kernels.prologue import Form, Norm, Rope, Stream
 

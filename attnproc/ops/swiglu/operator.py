@@ -6,7 +6,7 @@ The kernel has no backward pass, and the compiler fuses the reference into one p
 from torch import Tensor
 
 from attnproc.runtime import torch_private
-from attnproc.runtime.watchers import is_plain
+from attnproc.runtime.interception import is_plain
 
 
 def must_be_seen(attended: Tensor, mlp: Tensor) -> bool:

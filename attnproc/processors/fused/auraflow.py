@@ -18,7 +18,7 @@ _NORM_KINDS: dict[type, str] = {FP32LayerNorm: "layer"}
 
 class AuraFlowProcessor(AuraFlowAttnProcessor2_0):
     attnproc_settings: Settings
-    stands_in_for = ((FP32LayerNorm, "forward"),)
+    inlines = ((FP32LayerNorm, "forward"),)
 
     @staticmethod
     def examples() -> Iterator[tuple[Any, ...]]:

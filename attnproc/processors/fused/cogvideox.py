@@ -16,7 +16,7 @@ from attnproc.settings import Settings
 
 class CogVideoXProcessor(CogVideoXAttnProcessor2_0):
     attnproc_settings: Settings
-    stands_in_for = (*NORM_CODE, (embeddings, "apply_rotary_emb"))
+    inlines = (*NORM_CODE, (embeddings, "apply_rotary_emb"))
 
     @staticmethod
     def examples() -> Iterator[tuple[Any, ...]]:

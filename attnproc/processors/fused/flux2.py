@@ -25,7 +25,7 @@ from attnproc_kernels.prologue import Stream
 
 class Flux2Processor(Flux2AttnProcessor):
     attnproc_settings: Settings
-    stands_in_for = NORM_CODE
+    inlines = NORM_CODE
 
     @staticmethod
     def examples() -> Iterator[tuple[Any, ...]]:
@@ -46,7 +46,7 @@ class Flux2Processor(Flux2AttnProcessor):
 
 class Flux2ParallelProcessor(Flux2ParallelSelfAttnProcessor):
     attnproc_settings: Settings
-    stands_in_for = (*NORM_CODE, (Flux2SwiGLU, "forward"), (nn.SiLU, "forward"))
+    inlines = (*NORM_CODE, (Flux2SwiGLU, "forward"), (nn.SiLU, "forward"))
 
     @staticmethod
     def examples() -> Iterator[tuple[Any, ...]]:

@@ -17,7 +17,7 @@ from attnproc_kernels.prologue import Norm, Rope, Stream
 
 class LTXProcessor(LTXVideoAttnProcessor):
     attnproc_settings: Settings
-    stands_in_for = (*NORM_CODE, (LTXAttention, "prepare_attention_mask"))
+    inlines = (*NORM_CODE, (LTXAttention, "prepare_attention_mask"))
 
     @staticmethod
     def examples() -> Iterator[tuple[Any, ...]]:

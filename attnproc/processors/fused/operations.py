@@ -10,7 +10,7 @@ from attnproc.ops.attention import function as attention
 from attnproc.ops.prologue import function as fused_prologue
 from attnproc.ops.prologue import reference
 from attnproc.runtime import torch_private
-from attnproc.runtime.watchers import must_reach_torch
+from attnproc.runtime.interception import must_reach_torch
 from attnproc.settings import Settings
 from attnproc_kernels.prologue import Stream
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from attnproc.runtime import torch_private
 from attnproc.runtime.checkpointing import as_in_forward_pass
-from attnproc.runtime.watchers import PLAIN_TYPES
+from attnproc.runtime.interception import PLAIN_TYPES
 from attnproc_kernels.prologue import Norm, Rope
 
 QK_NORMS = ("norm_q", "norm_k")

@@ -18,7 +18,7 @@ from attnproc_kernels.prologue import Rope
 
 class QwenImageProcessor(QwenDoubleStreamAttnProcessor2_0):
     attnproc_settings: Settings
-    stands_in_for = NORM_CODE
+    inlines = NORM_CODE
 
     @staticmethod
     def examples() -> Iterator[tuple[Any, ...]]:

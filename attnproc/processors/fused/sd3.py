@@ -14,7 +14,7 @@ from attnproc.settings import Settings
 
 class SD3Processor(JointAttnProcessor2_0):
     attnproc_settings: Settings
-    stands_in_for = NORM_CODE
+    inlines = NORM_CODE
 
     @staticmethod
     def examples() -> Iterator[tuple[Any, ...]]:

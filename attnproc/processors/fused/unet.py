@@ -16,7 +16,7 @@ from attnproc.settings import Settings
 
 class UNetProcessor(AttnProcessor2_0):
     attnproc_settings: Settings
-    stands_in_for = ((Attention, "prepare_attention_mask"),)
+    inlines = ((Attention, "prepare_attention_mask"),)
 
     @staticmethod
     def examples() -> Iterator[tuple[Any, ...]]:

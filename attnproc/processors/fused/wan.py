@@ -15,7 +15,7 @@ from attnproc_kernels.prologue import Rope
 
 class WanProcessor(WanAttnProcessor):
     attnproc_settings: Settings
-    stands_in_for = NORM_CODE
+    inlines = NORM_CODE
 
     @staticmethod
     def examples() -> Iterator[tuple[Any, ...]]:

@@ -19,7 +19,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from attnproc_kernels.attention import walk
+from attnproc_kernels.attention.common import block_sparse as walk
 from attnproc_kernels.attention.problem import MOST_SPANS, Problem, mask_stride, span_bits, varies_along
 from attnproc_kernels.runtime.interpreter import loop
 from attnproc_kernels.runtime.launch import Offset, Pointer, Variant

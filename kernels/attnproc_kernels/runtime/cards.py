@@ -32,23 +32,23 @@ GENERATIONS = {
 }
 
 
-class CannotStandIn(ValueError):
+class CannotEmulate(ValueError):
     """The card at hand cannot run as the one that was asked for."""
 
 
 @functools.cache
-def stand_in(device: torch.device) -> Generation | None:
+def emulated(device: torch.device) -> Generation | None:
     """The older card that this one runs as, if any."""
     if not (typed := os.environ.get(VARIABLE, "").strip()):
         return None
     if not (wanted := GENERATIONS.get(typed.lower().replace("_", ""))):
-        raise CannotStandIn(f"{VARIABLE} must be one of {', '.join(GENERATIONS)}, not {typed!r}")
+        raise CannotEmulate(f"{VARIABLE} must be one of {', '.join(GENERATIONS)}, not {typed!r}")
     if device.type != "cuda" or torch.version.hip:
-        raise CannotStandIn(f"{VARIABLE}={wanted} needs an NVIDIA GPU")
+        raise CannotEmulate(f"{VARIABLE}={wanted} needs an NVIDIA GPU")
     gpu: Any = torch.cuda.get_device_properties(device)
     own = Generation(10 * gpu.major + gpu.minor, gpu.shared_memory_per_block_optin)
     if own.architecture < wanted.architecture or own.shared_memory < wanted.shared_memory:
-        raise CannotStandIn(
+        raise CannotEmulate(
             f"{VARIABLE}={wanted} needs that card or a newer one, with {wanted.shared_memory // 1024} KB of shared "
             f"memory or more, and {gpu.name} is {own} with {own.shared_memory // 1024} KB"
         )
@@ -59,7 +59,7 @@ def architecture(device: torch.device) -> int | None:
     """86 for compute capability 8.6. None for anything but an NVIDIA GPU."""
     if device.type != "cuda":
         return None
-    if generation := stand_in(device):
+    if generation := emulated(device):
         return generation.architecture
     if torch.version.hip:
         return None

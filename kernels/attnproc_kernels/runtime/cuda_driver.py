@@ -73,7 +73,7 @@ def _current(device: int) -> Iterator[ctypes.CDLL]:
 @functools.cache
 def load(compiled: Any, device: int) -> c_void_p:
     module, function = c_void_p(), c_void_p()
-    code = compiled.asm["ptx"].encode() if cards.stand_in(torch.device("cuda", device)) else compiled.kernel
+    code = compiled.asm["ptx"].encode() if cards.emulated(torch.device("cuda", device)) else compiled.kernel
     with _current(device) as cuda:
         _check(cuda.cuModuleLoadData(byref(module), code))
         _check(cuda.cuModuleGetFunction(byref(function), module, compiled.name.encode()))

@@ -66,7 +66,7 @@ class Card:
         if interpreter.INTERPRETING:
             return Card(None, 2**31, 4)
         gpu: Any = torch.cuda.get_device_properties(device)
-        if generation := cards.stand_in(device):
+        if generation := cards.emulated(device):
             target, shared = GPUTarget("cuda", generation.architecture, 32), generation.shared_memory
         elif torch.version.hip:
             target = GPUTarget("hip", gpu.gcnArchName.split(":")[0], gpu.warp_size)

@@ -1,6 +1,6 @@
 import pytest
 
-from attnproc.runtime import racing
+from attnproc.runtime import autotune
 
 
 @pytest.fixture
@@ -17,5 +17,5 @@ def races(monkeypatch):
         return {name: 1.0 if name.startswith("torch") == (held.winner == "torch") else 2.0 for name in entrants}
 
     held = Races()
-    monkeypatch.setattr(racing, "_race", race)
+    monkeypatch.setattr(autotune, "_race", race)
     return held

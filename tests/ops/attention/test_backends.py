@@ -59,7 +59,7 @@ def test_a_named_backend_raises_with_every_reason():
 
 
 @pytest.mark.parametrize("capability", [(6, 1), (7, 0)])
-def test_an_old_card_is_refused_before_anything_compiles(no_stand_in, monkeypatch, capability):
+def test_an_old_card_is_refused_before_anything_compiles(no_emulation, monkeypatch, capability):
     monkeypatch.setattr(interpreter, "INTERPRETING", False)
     monkeypatch.setattr(torch.version, "hip", None)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
@@ -126,7 +126,7 @@ def test_tiles_must_fit_a_b200s_tensor_memory_too(monkeypatch):
 
 
 @pytest.mark.skipif(bool(torch.version.hip), reason="pretends to have another of NVIDIA's cards")
-def test_a_card_that_triton_cannot_compile_for_costs_one_line(no_stand_in, monkeypatch, capfd):
+def test_a_card_that_triton_cannot_compile_for_costs_one_line(no_emulation, monkeypatch, capfd):
     gpu = SimpleNamespace(major=99, minor=0, shared_memory_per_block_optin=2**16, multi_processor_count=1)
     monkeypatch.setenv("TRITON_INTERPRET", "0")
     assert targets.is_compilable(launch.GPUTarget("cuda", 87, 32))
@@ -259,7 +259,7 @@ def test_the_largest_length_is_served(backend):
 
 @pytest.mark.gpu
 def test_the_launcher_for_rocm_works_too(monkeypatch):
-    if cards.stand_in(DEVICE):
+    if cards.emulated(DEVICE):
         pytest.skip("Triton's launcher loads the older card's binary, and not its PTX")
     monkeypatch.setattr(launch, "_bind_through_driver", lambda *arguments: launch._bind_through_triton(*arguments[:-1]))
     check(Target("triton", torch.float16).case(keys=77, mask=torch.rand(77, device=DEVICE) > 0.2))

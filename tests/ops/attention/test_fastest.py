@@ -14,7 +14,7 @@ import attnproc
 from attnproc import dispatch
 from attnproc.ops.attention import sdpa_private, torch_kernels
 from attnproc.ops.prologue import backends as prologue_backends
-from attnproc.runtime import racing, triton_support
+from attnproc.runtime import autotune, triton_support
 from tests.common import assert_matches
 from tests.ops.attention.torch_backend import FASTEST, coins, explain, only
 from tests.pipelines import denoiser, predict
@@ -93,9 +93,9 @@ def test_the_clock_finds_the_faster(monkeypatch):
     def taking(seconds):
         return lambda: now.__setitem__(0, now[0] + seconds)
 
-    monkeypatch.setattr(racing, "perf_counter", lambda: now[0])
+    monkeypatch.setattr(autotune, "perf_counter", lambda: now[0])
     entrants = {"slow": taking(0.5), "quick": taking(0.001)}
-    assert racing.times("a race", DEVICE, lambda: entrants) == pytest.approx({"slow": 0.5, "quick": 0.001})
+    assert autotune.times("a race", DEVICE, lambda: entrants) == pytest.approx({"slow": 0.5, "quick": 0.001})
 
 
 def test_a_first_call_leaves_the_users_random_numbers_alone():

@@ -37,7 +37,7 @@ def pretend(monkeypatch):
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (major, minor))
         monkeypatch.setattr(torch.version, "hip", None)
         monkeypatch.setattr(interpreter, "INTERPRETING", False)
-        monkeypatch.setattr(cards, "stand_in", cards.stand_in.__wrapped__)
+        monkeypatch.setattr(cards, "emulated", cards.emulated.__wrapped__)
         monkeypatch.setenv("ATTNPROC_AS_CARD", as_card)
 
     return pretend
@@ -103,9 +103,9 @@ def test_stock_has_only_the_older_cards_kernels(pretend, as_card, kernels):
     assert list(itertools.compress(["flash", "efficient", "cudnn"], enabled)) == kernels
 
 
-def test_a_card_is_no_stand_in_for_itself(pretend):
+def test_a_card_is_no_emulation_for_itself(pretend):
     pretend(86, "sm86")
-    assert cards.stand_in(GPU) is None
+    assert cards.emulated(GPU) is None
 
 
 @pytest.mark.parametrize(

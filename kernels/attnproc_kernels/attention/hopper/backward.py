@@ -15,6 +15,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warpgroup_mma, warpgroup_mma_wait
 
+from attnproc_kernels.attention.common.softmax import score_gradients
 from attnproc_kernels.attention.hopper.compat import async_load
 from attnproc_kernels.attention.hopper.pipeline import (
     claim,
@@ -41,7 +42,6 @@ from attnproc_kernels.attention.hopper.tile import (
     zeros,
 )
 from attnproc_kernels.attention.key_mask import hide_keys, is_kept, is_whole
-from attnproc_kernels.attention.softmax import score_gradients
 
 
 class Side(NamedTuple):

@@ -6,9 +6,9 @@ Each answer is the same for the whole warpgroup.
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from attnproc_kernels.attention.common.votes import any_in_group
 from attnproc_kernels.attention.hopper.pipeline import uniform
 from attnproc_kernels.attention.hopper.row_sums import total_of
-from attnproc_kernels.attention.votes import any_in_group
 
 
 @gluon.jit

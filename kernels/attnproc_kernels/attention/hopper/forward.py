@@ -13,6 +13,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
+from attnproc_kernels.attention.common.softmax import normalisers
 from attnproc_kernels.attention.hopper import visits
 from attnproc_kernels.attention.hopper.bets import is_trustworthy, looks_sharp, looks_small
 from attnproc_kernels.attention.hopper.pipeline import (
@@ -33,7 +34,6 @@ from attnproc_kernels.attention.hopper.pipeline import (
 from attnproc_kernels.attention.hopper.row_sums import new_eighths
 from attnproc_kernels.attention.hopper.sweep import BARE, CAREFUL, QUICK, log_total, start_sweep, sweep
 from attnproc_kernels.attention.hopper.tile import ROWS, locate, row_indices, times
-from attnproc_kernels.attention.softmax import normalisers
 
 
 class Each(NamedTuple):

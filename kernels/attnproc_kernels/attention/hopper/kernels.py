@@ -7,7 +7,8 @@ from torch import Tensor
 from triton import cdiv
 from triton.experimental.gluon import language as gl
 
-from attnproc_kernels.attention import key_mask, mask_survey, walk
+from attnproc_kernels.attention import key_mask, mask_survey
+from attnproc_kernels.attention.common import block_sparse as walk
 from attnproc_kernels.attention.hopper import tuning
 from attnproc_kernels.attention.hopper.backward import hopper_backward
 from attnproc_kernels.attention.hopper.forward import hopper_forward

@@ -8,7 +8,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
 
-from attnproc_kernels.attention.half_sums import add_halves, widen
+from attnproc_kernels.attention.common.half_sums import add_halves, widen
 from attnproc_kernels.attention.hopper.tile import ROWS, as_operand, as_result
 
 SHARES = gl.constexpr(8)

@@ -17,6 +17,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait
 
+from attnproc_kernels.attention.common.softmax import finite_or_zero, normalisers, relative_weights
+from attnproc_kernels.attention.common.votes import reached_in_warp
 from attnproc_kernels.attention.hopper import visits
 from attnproc_kernels.attention.hopper.pipeline import matrix, pingpong_arrive, pingpong_wait, receive, release
 from attnproc_kernels.attention.hopper.row_sums import (
@@ -30,8 +32,6 @@ from attnproc_kernels.attention.hopper.row_sums import (
 )
 from attnproc_kernels.attention.hopper.tile import as_operand, by_row, round_in_pairs, start_product, times, zeros
 from attnproc_kernels.attention.hopper.weighing import finish_weighing, start_weighing
-from attnproc_kernels.attention.softmax import finite_or_zero, normalisers, relative_weights
-from attnproc_kernels.attention.votes import reached_in_warp
 
 CAREFUL, QUICK, BARE = gl.constexpr(0), gl.constexpr(1), gl.constexpr(2)
 # In bfloat16 the reference's own weight lies this many octaves below 1.

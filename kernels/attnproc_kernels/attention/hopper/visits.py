@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from attnproc_kernels.attention import walk
+from attnproc_kernels.attention.common import block_sparse as walk
 from attnproc_kernels.attention.hopper.pipeline import uniform
 from attnproc_kernels.attention.hopper.tile import ROWS, accumulator, as_result
 from attnproc_kernels.attention.mask_survey import TILE, WORDS

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from attnproc_kernels.attention.common.softmax import final_weights
 from attnproc_kernels.attention.key_mask import hide_keys, is_kept
 from attnproc_kernels.attention.mma import pieces, stream
 from attnproc_kernels.attention.mma.tile import accumulator, as_operand, is_whole_turn, place, row_indices, zeros
 from attnproc_kernels.attention.portable.tile import row_offsets, second_plane
-from attnproc_kernels.attention.softmax import final_weights
 
 
 class Queries(NamedTuple):

@@ -1,4 +1,4 @@
-"""Scores from 8-bit q and k, at twice the tensor cores' rate. `tolerance/rounding.py` defines them, and rounds k."""
+"""Scores from 8-bit q and k, at twice the tensor cores' rate. `tolerance/quantisation.py` defines them, and rounds k."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -6,7 +6,7 @@ from triton.experimental.gluon import language as gl
 from attnproc_kernels.attention.mma import pieces
 from attnproc_kernels.attention.mma.gluon_private import mma
 from attnproc_kernels.attention.mma.tile import accumulator
-from attnproc_kernels.attention.tolerance.rounding import step_of, to_int8
+from attnproc_kernels.attention.tolerance.quantisation import step_of, to_int8
 
 ORIGIN = gl.constexpr(1.5 * 2**23)
 """A float32 whose last bit is worth 1. Integer products are added to its bits, and then need no conversion."""

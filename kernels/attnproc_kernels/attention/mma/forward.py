@@ -16,13 +16,13 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from attnproc_kernels.attention import walk
+from attnproc_kernels.attention.common import block_sparse as walk
+from attnproc_kernels.attention.common.softmax import finite_or_zero, normalisers, relative_weights
+from attnproc_kernels.attention.common.votes import reached_in_warp
 from attnproc_kernels.attention.key_mask import hide_keys, is_whole
 from attnproc_kernels.attention.mma import eight_bits, pieces, row_sums, stream
 from attnproc_kernels.attention.mma.tile import accumulator, is_whole_turn, place, row_indices, zeros
 from attnproc_kernels.attention.portable.tile import row_offsets, second_plane
-from attnproc_kernels.attention.softmax import finite_or_zero, normalisers, relative_weights
-from attnproc_kernels.attention.votes import reached_in_warp
 
 # Of a row's sum. Beyond it, the factor that would bring the sum down to a later reference could underflow to zero.
 _RANGE = gl.constexpr(2.0**100)

@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 from triton import cdiv
 
-from attnproc_kernels.attention import key_mask, parts, walk
+from attnproc_kernels.attention import key_mask
+from attnproc_kernels.attention.common import block_sparse as walk
+from attnproc_kernels.attention.common import split_q as parts
 from attnproc_kernels.attention.mma import tuning
 from attnproc_kernels.attention.mma.backward import mma_dkv, mma_dq
 from attnproc_kernels.attention.mma.forward import mma_forward

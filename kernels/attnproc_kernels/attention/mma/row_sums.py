@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from attnproc_kernels.attention.half_sums import add_halves, widen
+from attnproc_kernels.attention.common.half_sums import add_halves, widen
 from attnproc_kernels.attention.mma.tile import as_operand, by_row, zeros
 
 

@@ -16,7 +16,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
-from attnproc_kernels.attention import walk
+from attnproc_kernels.attention.common import block_sparse as walk
 from attnproc_kernels.attention.mma import pieces
 from attnproc_kernels.attention.mma.gluon_private import keep_alive
 from attnproc_kernels.attention.mma.tile import opaque

@@ -7,6 +7,7 @@ The dQ launch goes first, and leaves delta = rowsum(dO * O) for the other.
 import triton
 import triton.language as tl
 
+from attnproc_kernels.attention.common.softmax import final_weights, score_gradients
 from attnproc_kernels.attention.portable import pieces
 from attnproc_kernels.attention.portable.tile import (
     head_of,
@@ -16,7 +17,6 @@ from attnproc_kernels.attention.portable.tile import (
     row_offsets,
     second_plane,
 )
-from attnproc_kernels.attention.softmax import final_weights, score_gradients
 from attnproc_kernels.runtime.interpreter import loop
 
 

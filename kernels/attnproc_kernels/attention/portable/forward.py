@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from attnproc_kernels.attention.common.softmax import finite_or_zero, normalisers, relative_weights
 from attnproc_kernels.attention.portable import pieces
 from attnproc_kernels.attention.portable.tile import (
     head_of,
@@ -12,7 +13,6 @@ from attnproc_kernels.attention.portable.tile import (
     row_offsets,
     second_plane,
 )
-from attnproc_kernels.attention.softmax import finite_or_zero, normalisers, relative_weights
 from attnproc_kernels.runtime.interpreter import loop
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from triton import cdiv
 
-from attnproc_kernels.attention import parts
+from attnproc_kernels.attention.common import split_q as parts
 from attnproc_kernels.attention.portable import tuning
 from attnproc_kernels.attention.portable.backward import portable_dkv, portable_dq
 from attnproc_kernels.attention.portable.forward import portable_forward

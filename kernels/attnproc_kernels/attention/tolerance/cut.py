@@ -10,7 +10,7 @@ Every comparison fails on NaN, which leaves the head exact.
 import triton
 import triton.language as tl
 
-from attnproc_kernels.attention import walk
+from attnproc_kernels.attention.common import block_sparse
 from attnproc_kernels.attention.tolerance import routes as route_names
 from attnproc_kernels.attention.tolerance import tokens
 from attnproc_kernels.attention.tolerance.risk import levels_of
@@ -102,7 +102,7 @@ def list_tiles(q, order, lengths, levels, routes, cuts, sorted_q, lists, skips, 
         spans = tl.arange(0, C.most_spans)
         level = tl.load(levels_of(levels, layout, head, tile, C) + spans, spans < layout.spans, C.levels)
         is_kept = level <= tl.load(cuts + head)
-        walk.write(
+        block_sparse.write(
             lists, tl.program_id(0), is_kept, tokens.kept_keys(lengths, layout, head), C.tile << layout.span_bits
         )
         words = tl.sum(tl.where(is_kept, 0, 1 << spans % 32).reshape([C.most_spans // 32, 32]), 1)

@@ -8,7 +8,7 @@ keeps the estimate unbiased: a poor importance costs precision only. A NaN impor
 import triton
 import triton.language as tl
 
-from attnproc_kernels.attention.softmax import finite_or_zero, normalisers
+from attnproc_kernels.attention.common.softmax import finite_or_zero, normalisers
 from attnproc_kernels.attention.tolerance import tokens
 from attnproc_kernels.runtime.interpreter import loop
 

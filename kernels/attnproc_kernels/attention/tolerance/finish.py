@@ -8,7 +8,7 @@ import triton.language as tl
 
 from attnproc_kernels.attention.tolerance import tokens
 from attnproc_kernels.attention.tolerance.cut import EXACT, ROUNDED
-from attnproc_kernels.attention.tolerance.stand_ins import BIAS, means_of, trait
+from attnproc_kernels.attention.tolerance.pooled_keys import BIAS, means_of, trait
 from attnproc_kernels.runtime.interpreter import loop
 
 
@@ -21,7 +21,7 @@ def _importance(found, skipped, spread, C: tl.constexpr):
 
 
 @triton.jit
-def add_stand_ins(
+def add_pooled_keys(
     q,
     order,
     means,

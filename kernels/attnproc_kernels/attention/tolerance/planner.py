@@ -7,20 +7,20 @@ import torch
 from torch import Tensor
 from triton import cdiv
 
-from attnproc_kernels.attention import walk
+from attnproc_kernels.attention.common import block_sparse
 from attnproc_kernels.attention.problem import LOG2_E, mask_stride
 from attnproc_kernels.attention.tolerance import (
     audit,
     cut,
     draws,
     finish,
-    oddness,
+    low_variance,
     ordering,
+    pooled_keys,
     probes,
+    quantisation,
     risk,
-    rounding,
     sides,
-    stand_ins,
 )
 from attnproc_kernels.attention.tolerance.rules import Rules
 from attnproc_kernels.attention.tolerance.tokens import Layout, MaskStrides
@@ -135,9 +135,9 @@ class Planner:
         self._launch(ordering.rank_tokens, 2 * parts, *inputs, covariances, centres, axes, limits, ranks)
 
         sieves = torch.empty_like(covariances), self._new(2)
-        self._launch(oddness.make_sieves, 2, *inputs, covariances, *sieves)
+        self._launch(low_variance.make_sieves, 2, *inputs, covariances, *sieves)
         self._launch(
-            oddness.mark_odd_tokens, 2 * self._programs(oddness.mark_odd_tokens, longest), *inputs, *sieves, ranks
+            low_variance.mark_outliers, 2 * self._programs(low_variance.mark_outliers, longest), *inputs, *sieves, ranks
         )
         return ranks, moments, covariances
 
@@ -150,11 +150,11 @@ class Planner:
         sorted_k, sorted_v = (new_by_head(q, layout.keys) for _ in "kv")
         means, traits = (
             self._new(2, groups, self.rules.dim, dtype=self.dtype),
-            self._new(stand_ins.TRAITS.value, groups),
+            self._new(pooled_keys.TRAITS.value, groups),
         )
-        self._launch(stand_ins.make_stand_ins, groups, k, v, order, lengths, moments, sorted_k, sorted_v, means, traits)
-        parts = self._programs(stand_ins.weigh_stakes, groups * self.rules.group)
-        self._launch(stand_ins.weigh_stakes, parts, ranks, lengths, moments, covariances, sorted_k, means, traits)
+        self._launch(pooled_keys.pool_keys, groups, k, v, order, lengths, moments, sorted_k, sorted_v, means, traits)
+        parts = self._programs(pooled_keys.weigh_stakes, groups * self.rules.group)
+        self._launch(pooled_keys.weigh_stakes, parts, ranks, lengths, moments, covariances, sorted_k, means, traits)
         levels = self._new(self.query_tiles, layout.spans, dtype=torch.int8)
         results = self._new(layout.queries), self._new(layout.queries), levels
         self._launch(risk.rank_tiles, self.query_tiles, q, order, ranks, lengths, moments, means, traits, *results)
@@ -188,14 +188,16 @@ class Planner:
         ranges, k8, grid = self._new(4, runs, dim), new_by_head(q, self.layout.keys, torch.int8), self._new(2, dim)
         importances, entries = self._new(self.layout.queries), self._new_entries(2)
         prices = Prices(self._new(count), self._new(count))
-        self._launch(rounding.find_ranges, runs, k, mask, ranges, **strides)
+        self._launch(quantisation.find_ranges, runs, k, mask, ranges, **strides)
         reaches = self._new(tiles := cdiv(self.layout.keys, self.rules.tile))
-        self._launch(rounding.round_keys, tiles, k, mask, ranges, k8, grid, reaches, **strides)
-        parts = self._programs(rounding.weigh_queries, self.layout.queries)
-        self._launch(rounding.weigh_queries, parts, q, grid, reaches, importances)
+        self._launch(quantisation.quantise_keys, tiles, k, mask, ranges, k8, grid, reaches, **strides)
+        parts = self._programs(quantisation.weigh_queries, self.layout.queries)
+        self._launch(quantisation.weigh_queries, parts, q, grid, reaches, importances)
         sample = self._draw(importances)
-        self._launch(rounding.probe_rounding, 2 * runs, q, k, v, mask, k8, grid, sample.drawn, *entries, **strides)
-        self._launch(rounding.price_rounding, count, *sample, *entries, *prices)
+        self._launch(
+            quantisation.probe_quantisation, 2 * runs, q, k, v, mask, k8, grid, sample.drawn, *entries, **strides
+        )
+        self._launch(quantisation.price_quantisation, count, *sample, *entries, *prices)
         return k8, grid, prices
 
     def cut(self, levels: Tensor | None, of_cuts: Prices, of_rounding: Prices) -> Cuts:
@@ -207,7 +209,7 @@ class Planner:
     def list_tiles(self, q: Tensor, ranking: Ranking, chosen: Cuts) -> tuple[Tensor, Tensor, Tensor]:
         """(q in the ranking's order, the lists, the skipped spans as bits)"""
         sorted_q = q.new_empty(q.shape)
-        lists = self._new(self.query_tiles, walk.LIST_LENGTH.value, dtype=torch.int32)
+        lists = self._new(self.query_tiles, block_sparse.LIST_LENGTH.value, dtype=torch.int32)
         skips = self._new(self.query_tiles, self.rules.most_spans // 32, dtype=torch.int32)
         inputs = (q, ranking.order, ranking.lengths, ranking.levels, chosen.routes, chosen.cuts)
         self._launch(cut.list_tiles, self.query_tiles, *inputs, sorted_q, lists, skips)
@@ -217,11 +219,11 @@ class Planner:
         """(the output, each query's importance), but for the exact heads."""
         ranking = plan.ranking
         assert ranking is not None
-        out, parts = torch.empty_like(walked), self._programs(finish.add_stand_ins, self.layout.queries)
+        out, parts = torch.empty_like(walked), self._programs(finish.add_pooled_keys, self.layout.queries)
         importances = self._new(self.layout.queries)
         inputs = (q, ranking.order, ranking.means, ranking.traits, ranking.rough_totals, ranking.query_spreads)
         walk_left = (plan.chosen.routes, plan.grid, skips, walked, stats)
-        self._launch(finish.add_stand_ins, parts, *inputs, *walk_left, out, importances)
+        self._launch(finish.add_pooled_keys, parts, *inputs, *walk_left, out, importances)
         return out, importances
 
     def audit(

@@ -12,10 +12,10 @@ units of the tile's weight. A last entry holds what all the stand-ins give, so t
 import triton
 import triton.language as tl
 
-from attnproc_kernels.attention.softmax import finite_or_zero, normalisers
+from attnproc_kernels.attention.common.softmax import finite_or_zero, normalisers
 from attnproc_kernels.attention.tolerance import tokens
+from attnproc_kernels.attention.tolerance.pooled_keys import BIAS, means_of, trait
 from attnproc_kernels.attention.tolerance.risk import levels_of
-from attnproc_kernels.attention.tolerance.stand_ins import BIAS, means_of, trait
 from attnproc_kernels.runtime.interpreter import loop
 
 

@@ -8,11 +8,11 @@ That is: its best key could matter, and its mean stands badly for it. A span has
 import triton
 import triton.language as tl
 
-from attnproc_kernels.attention.softmax import finite_or_zero
+from attnproc_kernels.attention.common.softmax import finite_or_zero
 from attnproc_kernels.attention.tolerance import tokens
 from attnproc_kernels.attention.tolerance.ordering import RANKS, STRAY
+from attnproc_kernels.attention.tolerance.pooled_keys import BIAS, SIZE, SPREAD, STAKE, means_of, trait
 from attnproc_kernels.attention.tolerance.sides import load_moments
-from attnproc_kernels.attention.tolerance.stand_ins import BIAS, SIZE, SPREAD, STAKE, means_of, trait
 from attnproc_kernels.runtime.interpreter import loop
 
 

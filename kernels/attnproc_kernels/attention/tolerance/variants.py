@@ -5,20 +5,20 @@ from typing import Any, NamedTuple
 
 import torch
 
-from attnproc_kernels.attention import walk
+from attnproc_kernels.attention.common import block_sparse
 from attnproc_kernels.attention.problem import Problem
 from attnproc_kernels.attention.tolerance import (
     audit,
     cut,
     draws,
     finish,
-    oddness,
+    low_variance,
     ordering,
+    pooled_keys,
     probes,
+    quantisation,
     risk,
-    rounding,
     sides,
-    stand_ins,
 )
 from attnproc_kernels.attention.tolerance.rules import Rules
 from attnproc_kernels.attention.tolerance.tokens import Config, Layout
@@ -38,25 +38,25 @@ _SKIPPING = {
     ordering.tally_members: (Tiles(0, 64, 4, 1), Tiles(0, 128, 8, 1)),
     ordering.move_centres: (Tiles(0, 0, 8, 1), Tiles(0, 0, 8, 1)),
     ordering.rank_tokens: (Tiles(1024, 128, 4, 1), Tiles(1024, 128, 4, 1)),
-    oddness.make_sieves: (Tiles(0, 128, 8, 1), Tiles(0, 128, 8, 1)),
-    oddness.mark_odd_tokens: (Tiles(512, 128, 4, 1), Tiles(512, 64, 4, 1)),
-    stand_ins.make_stand_ins: (Tiles(0, 0, 2, 1), Tiles(0, 0, 2, 1)),
-    stand_ins.weigh_stakes: (Tiles(512, 128, 4, 1), Tiles(512, 64, 4, 1)),
+    low_variance.make_sieves: (Tiles(0, 128, 8, 1), Tiles(0, 128, 8, 1)),
+    low_variance.mark_outliers: (Tiles(512, 128, 4, 1), Tiles(512, 64, 4, 1)),
+    pooled_keys.pool_keys: (Tiles(0, 0, 2, 1), Tiles(0, 0, 2, 1)),
+    pooled_keys.weigh_stakes: (Tiles(512, 128, 4, 1), Tiles(512, 64, 4, 1)),
     risk.rank_tiles: (Tiles(64, 64, 4, 3), Tiles(64, 64, 4, 2)),
     probes.probe_tiles: (Tiles(128, 8, 8, 3), Tiles(128, 8, 8, 2)),
     probes.price_cuts: (Tiles(0, 128, 4, 1), Tiles(0, 128, 4, 1)),
     cut.list_tiles: (Tiles(0, 0, 4, 1), Tiles(0, 0, 4, 1)),
-    finish.add_stand_ins: (Tiles(128, 64, 4, 3), Tiles(128, 32, 4, 3)),
+    finish.add_pooled_keys: (Tiles(128, 64, 4, 3), Tiles(128, 32, 4, 3)),
     audit.probe_output: (Tiles(0, 64, 4, 3), Tiles(0, 64, 4, 3)),
     audit.price_output: (Tiles(0, 0, 1, 1), Tiles(0, 0, 1, 1)),
     audit.judge_heads: (Tiles(0, 0, 4, 1), Tiles(0, 0, 4, 1)),
 }
 _ROUNDING = {
-    rounding.find_ranges: (Tiles(0, 64, 4, 1), Tiles(0, 32, 4, 1)),
-    rounding.round_keys: (Tiles(0, 64, 4, 1), Tiles(0, 32, 4, 1)),
-    rounding.weigh_queries: (Tiles(128, 0, 4, 1), Tiles(64, 0, 4, 1)),
-    rounding.probe_rounding: (Tiles(0, 32, 4, 3), Tiles(0, 32, 4, 3)),
-    rounding.price_rounding: (Tiles(0, 0, 1, 1), Tiles(0, 0, 1, 1)),
+    quantisation.find_ranges: (Tiles(0, 64, 4, 1), Tiles(0, 32, 4, 1)),
+    quantisation.quantise_keys: (Tiles(0, 64, 4, 1), Tiles(0, 32, 4, 1)),
+    quantisation.weigh_queries: (Tiles(128, 0, 4, 1), Tiles(64, 0, 4, 1)),
+    quantisation.probe_quantisation: (Tiles(0, 32, 4, 3), Tiles(0, 32, 4, 3)),
+    quantisation.price_quantisation: (Tiles(0, 0, 1, 1), Tiles(0, 0, 1, 1)),
 }
 _EITHER = {
     draws.draw_queries: (Tiles(128, 64, 8, 1), Tiles(128, 64, 8, 1)),
@@ -99,7 +99,7 @@ def _argument_types(problem: Problem, skips: bool, rounds: bool) -> dict[str, Po
         "levels": Pointer(torch.int8) if skips else None,
         "order": Pointer(torch.int64, 2),
         "k8": Pointer(torch.int8, 16),
-        "lists": walk.LISTS,
+        "lists": block_sparse.LISTS,
         "mask": Pointer(torch.bool) if masked else None,
         "lengths": Pointer(torch.int32) if masked else None,
     }

@@ -2,7 +2,7 @@
 
 import torch
 
-from attnproc_kernels.attention import walk
+from attnproc_kernels.attention.common import block_sparse
 from attnproc_kernels.attention.problem import LOG2_E
 from attnproc_kernels.attention.tolerance.kernels import TolerantKernels
 from attnproc_kernels.attention.tolerance.routes import EXACT, LISTED, ROUNDED
@@ -54,7 +54,7 @@ def _attend(x, index, rounded, mask, scale):
 
 
 def _listed_keys(row):
-    assert len(row) == walk.LIST_LENGTH.value
+    assert len(row) == block_sparse.LIST_LENGTH.value
     count, end, span = row[:3].tolist()
     spans = row[3 : 3 + count].long()
     assert spans[0] == (end - 1) // span and (spans.diff() < 0).all()

@@ -43,7 +43,7 @@ def make_sieves(q, k, mask, moments, covariances, sieves, sieve_limits, layout, 
 
 
 @triton.jit
-def mark_odd_tokens(q, k, mask, moments, sieves, sieve_limits, ranks, layout, C: tl.constexpr):
+def mark_outliers(q, k, mask, moments, sieves, sieve_limits, ranks, layout, C: tl.constexpr):
     side, part = tokens.locate(tl.cdiv(tl.maximum(layout.queries, layout.keys), C.rows))
     x, limit = sides.tokens_of(q, k, layout, side), tl.load(sieve_limits + side)
     mean, deviation = sides.load_moments(moments, side, C)

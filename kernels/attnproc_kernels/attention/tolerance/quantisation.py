@@ -52,7 +52,7 @@ def _of_runs(ranges, head, WHICH: tl.constexpr, C: tl.constexpr):
 
 
 @triton.jit
-def round_keys(k, mask, ranges, k8, grid, reaches, layout, C: tl.constexpr):
+def quantise_keys(k, mask, ranges, k8, grid, reaches, layout, C: tl.constexpr):
     """`grid` is [heads, (middle, unit), dim]. What becomes of a masked key does not matter.
 
     `reaches` has for each tile how far its farthest key lies from the mean, in halves of a channel's range.
@@ -108,7 +108,7 @@ def weigh_queries(q, grid, reaches, importances, layout, C: tl.constexpr):
 
 
 @triton.jit
-def probe_rounding(q, k, v, mask, k8, grid, drawn, outputs, log_totals, layout, C: tl.constexpr):
+def probe_quantisation(q, k, v, mask, k8, grid, drawn, outputs, log_totals, layout, C: tl.constexpr):
     """`outputs` is [heads, (exact, rounded), draws, runs, dim]."""
     head, part = tokens.locate(2 * RUNS)
     run, is_rounded = part // 2, part % 2
@@ -127,7 +127,7 @@ def probe_rounding(q, k, v, mask, k8, grid, drawn, outputs, log_totals, layout, 
 
 
 @triton.jit
-def price_rounding(
+def price_quantisation(
     importances, mean_importances, drawn, outputs, log_totals, rounding_errors, rounding_norms, layout, C: tl.constexpr
 ):
     """One draw's squared error and its squared norm, each over its chance."""

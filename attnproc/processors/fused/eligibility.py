@@ -2,7 +2,7 @@
 
 A fused class says what it needs for this:
 
-    stands_in_for   the (owner, name) of code that the stock `__call__` reaches through the layer or a local import
+    inlines   the (owner, name) of code that the stock `__call__` reaches through the layer or a local import
     examples()      small layers, each with the arguments of a call that the fused processor would serve
 """
 
@@ -16,9 +16,9 @@ import torch
 from torch import Tensor, nn
 
 from attnproc.integrations import stepping_aside
+from attnproc.processors.dispatcher import stock_reason
 from attnproc.processors.examples import disagreement, filled, with_values
-from attnproc.processors.live import Live, Snapshot
-from attnproc.processors.stand_ins import stock_reason
+from attnproc.processors.guarded import Live, Snapshot
 from attnproc.processors.stock import DISPATCH, SDPA, uses_dispatcher
 from attnproc.runtime import selfcheck, torch_private
 from attnproc.runtime.foreign_code import is_from, names, origin
@@ -33,7 +33,7 @@ def unfitness(fused: Any) -> Live[str | None]:
 
 def _unfitness(fused: Any, snapshot: Snapshot) -> str | None:
     stock = fused.__base__
-    for owner, name in (stock, "__call__"), (nn.Dropout, "forward"), *fused.stands_in_for:
+    for owner, name in (stock, "__call__"), (nn.Dropout, "forward"), *fused.inlines:
         value = snapshot.read(owner, name)
         if reason := next(_replacements(f"{owner.__name__}.{name}", value, snapshot, set()), None):
             return reason

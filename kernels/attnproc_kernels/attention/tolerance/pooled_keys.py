@@ -6,7 +6,7 @@ Both are means under the mean query's weights. With its bias, a stand-in is ther
 import triton
 import triton.language as tl
 
-from attnproc_kernels.attention.softmax import finite_or_zero, normalisers
+from attnproc_kernels.attention.common.softmax import finite_or_zero, normalisers
 from attnproc_kernels.attention.tolerance import tokens
 from attnproc_kernels.attention.tolerance.ordering import RANKS, STRAY
 from attnproc_kernels.attention.tolerance.sides import load_covariance, load_moments
@@ -32,7 +32,7 @@ def means_of(means, layout, head, C: tl.constexpr):
 
 
 @triton.jit
-def make_stand_ins(k, v, order, lengths, moments, sorted_k, sorted_v, means, traits, layout, C: tl.constexpr):
+def pool_keys(k, v, order, lengths, moments, sorted_k, sorted_v, means, traits, layout, C: tl.constexpr):
     head, group = tokens.locate(layout.groups)
     places, channels = group * C.group + tl.arange(0, C.group), tl.arange(0, C.dim)
     rows = tokens.tokens_at(order, tokens.first_key(layout, head), layout.keys, places)

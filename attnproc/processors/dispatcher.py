@@ -15,7 +15,7 @@ from attnproc.processors import examples
 from attnproc.runtime import selfcheck
 from attnproc.runtime.checkpointing import as_in_forward_pass
 from attnproc.runtime.foreign_code import is_from
-from attnproc.runtime.watchers import must_reach_torch
+from attnproc.runtime.interception import must_reach_torch
 from attnproc.settings import Settings
 
 
