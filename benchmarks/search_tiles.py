@@ -15,7 +15,7 @@ import tempfile
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 import torch
 import triton
@@ -25,8 +25,11 @@ from triton.testing import do_bench_cudagraph
 from attnproc.cli.common import hardware, versions
 from attnproc.cli.shapes import Shape, relative_error
 from attnproc.ops.attention import reference
-from attnproc_kernels.attention.mma import kernels, pieces, tuning
-from attnproc_kernels.attention.mma.tuning import Launch, Tiles
+from attnproc_kernels.attention.common import launches
+from attnproc_kernels.attention.common.launches import Kernel
+from attnproc_kernels.attention.common.params import Inputs
+from attnproc_kernels.attention.mma import passes, pieces, tuning
+from attnproc_kernels.attention.mma.tuning import Tiles
 from attnproc_kernels.attention.problem import Problem
 from attnproc_kernels.runtime import cards, cuda_driver
 from attnproc_kernels.runtime.launch import Card
@@ -41,7 +44,7 @@ TILE_REGISTERS = 226
 class Entry(NamedTuple):
     """One place in the table."""
 
-    launch: Launch
+    kernel: Kernel
     problem: Problem
 
     @property
@@ -58,39 +61,38 @@ class Trial(NamedTuple):
 
 
 def entries(architecture: int) -> Iterator[Entry]:
-    launches: tuple[Launch, ...] = ("forward", "dq", "dkv")
-    for few_keys, launch, dim in itertools.product((False, True), launches, DIMS):
-        yield Entry(launch, Problem(torch.float16, dim, dim, few_keys=few_keys, training=launch != "forward"))
-        if launch == "forward" and not few_keys and architecture >= 80:
-            yield Entry(launch, Problem(torch.bfloat16, dim, dim))
+    for few_keys, kernel, dim in itertools.product((False, True), get_args(Kernel), DIMS):
+        yield Entry(kernel, Problem(torch.float16, dim, dim, few_keys=few_keys, training=kernel != "forward"))
+        if kernel == "forward" and not few_keys and architecture >= 80:
+            yield Entry(kernel, Problem(torch.bfloat16, dim, dim))
 
 
 def candidates(entry: Entry, card: Any) -> Iterator[Tiles]:
     """Each shape of tile that may fit, with as much as may fit in registers, and with one piece less."""
-    few_keys, forward = entry.problem.few_keys, entry.launch == "forward"
+    few_keys, forward = entry.problem.few_keys, entry.kernel == "forward"
     # 32 rows a warp halve the reads of shared memory. 16 win only where registers or work are short.
-    roomy = not few_keys and entry.launch != "dkv" and entry.problem.dim <= 80
+    roomy = not few_keys and entry.kernel != "dkv" and entry.problem.dim <= 80
     blocks = [(128, 4), *[(64, 4)] * (not roomy), *[(128, 8)] * (not roomy and not few_keys and not forward)]
-    turns = [*[(16, 16)] * (not roomy), (32, 16), (32, 32), *[(64, 16)] * (not few_keys)]
-    turns += [(64, 32), (64, 64)] * (forward and not few_keys)
-    for (rows, warps), (columns, step) in itertools.product(blocks, turns):
-        every = (Tiles(rows, columns, step, warps, resident) for resident in range(len(_held_widths(entry)) + 1))
+    steps = [*[(16, 16)] * (not roomy), (32, 16), (32, 32), *[(64, 16)] * (not few_keys)]
+    steps += [(64, 32), (64, 64)] * (forward and not few_keys)
+    for (held, warps), (streamed, subtile) in itertools.product(blocks, steps):
+        every = (Tiles(held, streamed, subtile, warps, resident) for resident in range(len(_held_widths(entry)) + 1))
         fitting = [tiles for tiles in every if _may_fit(entry, tiles, card)]
-        yield from fitting[-1:] if few_keys or (forward and rows == 64) else fitting[-2:]
+        yield from fitting[-1:] if few_keys or (forward and held == 64) else fitting[-2:]
 
 
 def _held_widths(entry: Entry) -> tuple[int, ...]:
-    return pieces.widths(entry.problem.dim) * (1 if entry.launch == "forward" else 2)
+    return pieces.widths(entry.problem.dim) * (1 if entry.kernel == "forward" else 2)
 
 
 def _may_fit(entry: Entry, tiles: Tiles, card: Any) -> bool:
     held, channels = _held_widths(entry), sum(pieces.widths(entry.problem.dim))
-    sums = channels * (2 if entry.launch == "dkv" else 1)
-    scores = tiles.columns if entry.launch == "forward" else 2 * tiles.step
-    # In 32-bit words. One turn's two tensors are `turn` of them.
-    registers, turn = tiles.rows * (sums + scores + sum(held[: tiles.resident]) // 2), tiles.columns * channels
-    shared = tiles.rows * sum(held[tiles.resident :]) // 2 + turn
-    registers, shared = (registers + turn, shared) if card.target.arch == 75 else (registers, shared + turn)
+    sums = channels * (2 if entry.kernel == "dkv" else 1)
+    scores = tiles.streamed if entry.kernel == "forward" else 2 * tiles.subtile
+    # In 32-bit words. One step's two tensors are `step` of them.
+    registers, step = tiles.held * (sums + scores + sum(held[: tiles.resident]) // 2), tiles.streamed * channels
+    shared = tiles.held * sum(held[tiles.resident :]) // 2 + step
+    registers, shared = (registers + step, shared) if card.target.arch == 75 else (registers, shared + step)
     return registers <= TILE_REGISTERS * 32 * tiles.warps and 4 * shared + 2048 <= card.shared_memory
 
 
@@ -104,10 +106,10 @@ def spilled_bytes(compiled: Any) -> int:
 
 
 def build(job: tuple[Entry, Tiles, Any, bool]) -> tuple[int, int]:
-    """Fill Triton's cache and, for a stand-in, the driver's. Gives the shared memory and the spills."""
-    entry, tiles, card, standing_in = job
-    compiled = kernels.variant(entry.launch, entry.problem, card.target.arch, tiles).compile(card.target)
-    if standing_in:
+    """Fill Triton's cache and, for an emulated card, the driver's. Gives the shared memory and the spills."""
+    entry, tiles, card, emulated = job
+    compiled = passes.variant(entry.kernel, entry.problem, card, tiles).compile(card.target)
+    if emulated:
         cuda_driver.load(compiled, GPU.index)
     return compiled.metadata.shared, spilled_bytes(compiled)
 
@@ -119,18 +121,23 @@ def measure(entry: Entry, built: dict[Tiles, tuple[int, int]], card: Card) -> It
     assert stats is not None
     dq, dk, dv, _ = reference.backward(d_out, q, k, v, None, out, stats, *meaning, False)
     less_delta = -(d_out.float() * out).sum(3).transpose(1, 2).contiguous()
-    expected = {"forward": [out], "dq": [dq], "dkv": [dk, dv]}[entry.launch]
+    expected = {"forward": [out], "dq": [dq], "dkv": [dk, dv]}[entry.kernel]
+    inputs = Inputs(q, k, v, None, entry.problem.dim**-0.5, d_out)
     for tiles, (shared_memory, spills) in built.items():
         if shared_memory > card.shared_memory:
             continue
         results = [torch.full_like(x, torch.nan) for x in expected]
         tensors = {
-            "forward": (*results, None, None, None, None),
-            "dq": (d_out, stats, less_delta, out, *results),
-            "dkv": (d_out, stats, less_delta, *results),
-        }[entry.launch]
-        family = kernels.MmaKernels(entry.problem, card, {entry.launch: tiles})
-        run = partial(family.bind(entry.launch, d_out, q, k, v, None, meaning[1]), q, k, v, None, *tensors)
+            "forward": results,
+            "dq": (None, d_out, stats, less_delta, out, *results),
+            "dkv": (None, d_out, stats, less_delta, *results),
+        }[entry.kernel]
+        variant = passes.variant(entry.kernel, entry.problem, card, tiles)
+        if entry.kernel == "dkv":
+            launch = launches.bind_by_key_tile(variant, inputs, entry.problem, card)
+        else:
+            launch = launches.bind_by_query_tile(variant, inputs)
+        run = partial(launch, q, k, v, *tensors)
         torch.cuda.synchronize()  # The timing has a stream of its own.
         milliseconds = do_bench_cudagraph(run, rep=0.3 if entry.problem.few_keys else 2, return_mode="median")
         if not all(relative_error(*pair) < 0.01 for pair in zip(results, expected, strict=True)):
@@ -138,10 +145,10 @@ def measure(entry: Entry, built: dict[Tiles, tuple[int, int]], card: Card) -> It
         yield Trial(tiles, shared_memory, spills, round(1000 * milliseconds, 2))
 
 
-def rank(trial: Trial, card: Card, standing_in: bool) -> tuple[bool, bool, float]:
-    """A newer card holds more blocks at once, so a stand-in could choose tiles that leave the older one idle."""
+def rank(trial: Trial, card: Card, emulated: bool) -> tuple[bool, bool, float]:
+    """A newer card holds more blocks at once, so an emulation could choose tiles that leave the older one idle."""
     blocks = (card.shared_memory + 1024) // (trial.shared_memory + 1024)
-    return trial.spilled_bytes > 0, standing_in and blocks * trial.tiles.warps < 8, trial.microseconds
+    return trial.spilled_bytes > 0, emulated and blocks * trial.tiles.warps < 8, trial.microseconds
 
 
 def main() -> None:
@@ -153,9 +160,9 @@ def main() -> None:
         parser.error("the mma kernels need an NVIDIA card of compute capability 7.5 or later")
     path.touch()  # A path that cannot be written should fail now.
 
-    card, standing_in = Card.of(GPU), cards.emulated(GPU) is not None
+    card, emulated = Card.of(GPU), cards.emulated(GPU) is not None
     plan = {entry: list(candidates(entry, card)) for entry in entries(architecture)}
-    jobs = [(entry, tiles, card, standing_in) for entry in plan for tiles in plan[entry]]
+    jobs = [(entry, tiles, card, emulated) for entry in plan for tiles in plan[entry]]
     with multiprocessing.get_context("spawn").Pool() as pool:
         built = iter(list(tqdm(pool.imap(build, jobs), "compiling", len(jobs), disable=None)))
 
@@ -163,7 +170,7 @@ def main() -> None:
     for entry in tqdm(plan, "timing", disable=None):
         trials = measure(entry, {tiles: next(built) for tiles in plan[entry]}, card)
         by_width = found.setdefault(tuning.purpose(*entry), {})
-        by_width[sum(pieces.widths(entry.problem.dim))] = sorted(trials, key=lambda t: rank(t, card, standing_in))
+        by_width[sum(pieces.widths(entry.problem.dim))] = sorted(trials, key=lambda t: rank(t, card, emulated))
 
     saved = {"hardware": hardware(GPU), "versions": versions(), "fields": Trial._fields, "trials": found}
     path.write_text(json.dumps(saved) + "\n", encoding="utf-8")

@@ -19,11 +19,14 @@ from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import get_ptxas
 
 from attnproc_kernels import swiglu
-from attnproc_kernels.attention.hopper.kernels import HopperKernels, HopperRoutes
-from attnproc_kernels.attention.mma.kernels import MmaKernels, MmaRoutes
+from attnproc_kernels.attention.common.binder import Binder
+from attnproc_kernels.attention.hopper import passes as hopper
+from attnproc_kernels.attention.hopper.tuning import backward_refusals
+from attnproc_kernels.attention.mma import passes as mma
 from attnproc_kernels.attention.mma.tuning import TABLES
-from attnproc_kernels.attention.portable.kernels import PortableKernels
+from attnproc_kernels.attention.portable import passes as portable
 from attnproc_kernels.attention.problem import Problem
+from attnproc_kernels.attention.tolerance.family import FamilyRoutes
 from attnproc_kernels.attention.tolerance.kernels import TolerantKernels
 from attnproc_kernels.prologue.launchers import representative_variants
 from attnproc_kernels.runtime import DoesNotFit, cuda_driver
@@ -66,9 +69,10 @@ HOPPER = [
     Problem(BF16, 128, 128, FP32, mask_by_query=True, prescaled=True),
     Problem(BF16, 64, 64, BF16, mask_by_query=True, prescaled=True, mask_by_query_alone=True),
     Problem(FP16, 256, 256, torch.bool),
+    Problem(BF16, 128, 128, causal=True, training=True),
 ]
 # Three consumers have the fewest registers to spare.
-HOPPER_TALL = [
+HOPPER_M192 = [
     Problem(BF16, 64, 64),
     Problem(BF16, 64, 64, base_two=True),
     Problem(BF16, 64, 64, base_two=True, training=True),
@@ -96,36 +100,52 @@ MMA = [
     *(Problem(FP16, dim, dim, torch.bool, training=True) for dim in (80, 112, 160)),
     *(Problem(FP16, dim, dim, torch.bool, few_keys=True, training=True) for dim in (40, 80, 128, 160)),
     *(Problem(BF16, dim, dim, torch.bool) for dim in (40, 80, 160)),
+    Problem(FP16, 64, 64, causal=True, training=True),
 ]
 # The tiles of the plan's kernels go by the head dim.
 TOLERANT = [Problem(BF16, 128, 128), Problem(FP16, 64, 64, torch.bool)]
 
 
 def skipping_kernels(problem, card):
-    routes = HopperRoutes(problem, card, "plain") if card.target.arch == 90 else MmaRoutes(problem, card, True)
-    return TolerantKernels(problem, card, routes, skips=True)
+    routes = hopper.routes(problem, card, "m128") if card.target.arch == 90 else mma.routes(problem, card, True)
+    return TolerantKernels(problem, card, FamilyRoutes(routes), skips=True)
 
 
-def rounding_kernels(problem, card):
-    return TolerantKernels(problem, card, MmaRoutes(problem, card, False), skips=False)
+def quantising_kernels(problem, card):
+    return TolerantKernels(problem, card, FamilyRoutes(mma.routes(problem, card, False)), skips=False)
 
 
-def tall_hopper_kernels(problem, card):
-    return HopperKernels(problem, card, "tall")
+def hopper_m128(problem, card, tiling="m128"):
+    has_backward = problem.training and not any(backward_refusals(problem))
+    return Binder(
+        problem, hopper.forward(problem, card, tiling), hopper.backward(problem, card) if has_backward else None
+    )
 
 
-def brief_hopper_kernels(problem, card):
-    return HopperKernels(problem, card, "brief")
+def hopper_m192(problem, card):
+    return hopper_m128(problem, card, "m192")
+
+
+def hopper_short_kv(problem, card):
+    return hopper_m128(problem, card, "short_kv")
+
+
+def mma_kernels(problem, card):
+    return Binder(problem, mma.forward(problem, card), mma.backward(problem, card) if problem.training else None)
+
+
+def portable_kernels(problem, card, small=False):
+    return Binder(problem, portable.forward(problem, card, small), portable.backward(problem, card, small))
 
 
 def small_portable_kernels(problem, card):
-    return PortableKernels(problem, card, small=True)
+    return portable_kernels(problem, card, small=True)
 
 
 ON_HOPPER = {
-    HopperKernels: HOPPER,
-    tall_hopper_kernels: HOPPER_TALL,
-    brief_hopper_kernels: [Problem(FP16, 40, 40, few_keys=True), Problem(BF16, 128, 128, BF16, prescaled=True)],
+    hopper_m128: HOPPER,
+    hopper_m192: HOPPER_M192,
+    hopper_short_kv: [Problem(FP16, 40, 40, few_keys=True), Problem(BF16, 128, 128, BF16, prescaled=True)],
 }
 
 
@@ -142,12 +162,14 @@ def check_variant(variant, card):
         for tensor in filter(None, variant.tensors):
             rank = len(tensor.block) if isinstance(tensor, Descriptor) else 0
             sizes += [128, *[4] * rank, *[8] * rank] if rank else [8]
-        sizes += [int(kind[-2:]) // 8 for kind in number_types(variant.layout)]
+        sizes += [int(kind[-2:]) // 8 for kind in number_types(variant.params)]
         assert cuda_driver.parameter_sizes(compiled) == [*sizes, 8, 8], f"{compiled.name}: unknown calling convention"
         assert not compiled.metadata.global_scratch_size
         assert variant.tensor_memory(card) <= 512, "too much tensor memory"
     if compiled.name in ("mma_forward", "hopper_forward"):
-        assert_warps_may_part(compiled)
+        assert ("vote.sync" in compiled.asm["ptx"]) == warps_may_part(variant), "a vote is missing, or unexpected"
+        if warps_may_part(variant):
+            assert_no_barrier_where_warps_part(compiled)
     if compiled.name.startswith("mma_"):
         assert "mma.sync" in compiled.asm["ptx"], f"{compiled.name} does not use the tensor cores"
     if compiled.name == "hopper_forward":
@@ -157,11 +179,17 @@ def check_variant(variant, card):
         assert "serialized" not in ptxas_notes(compiled), f"ptxas serialises the wgmma of {compiled.name}"
 
 
-def assert_warps_may_part(compiled):
-    """Only the warps that voted so take the careful branch, so a barrier in it would put a block out of step."""
+def warps_may_part(variant):
+    """Whether it has the fixed-max softmax in float16, where each warp decides for itself to raise its references."""
+    always_online = (
+        variant.config.few_keys if variant.kernel.__name__ == "mma_forward" else variant.config.always_online
+    )
+    return variant.tensors[2].dtype == FP16 and not always_online
+
+
+def assert_no_barrier_where_warps_part(compiled):
+    """Only the warps that voted so take the branch, so a barrier in it would put a block out of step."""
     blocks = re.split(r"^\$L__BB\w+:|\bbra\b", compiled.asm["ptx"], flags=re.MULTILINE)
-    if not any("vote.sync" in block for block in blocks):
-        return
     # Both find new references. mma's makes its scores again, and Hopper's reads the exponents of its sums.
     sign = r"mma\.sync" if compiled.name == "mma_forward" else r"shr\.s32.*, 23;"
     branches = [block for block in blocks if "shfl.sync.bfly" in block and re.search(sign, block)]
@@ -221,7 +249,7 @@ def check(job):
         variants = list(beside_attention(name) if kernels is None else kernels(problem, CARDS[name]).variants.values())
         for variant in variants:
             check_variant(variant, CARDS[name])
-            if kernels is MmaKernels and problem in MMA_UNSPILLED and name != "sm120":
+            if kernels is mma_kernels and problem in MMA_UNSPILLED and name != "sm120":
                 spills = spilled_bytes(variant.compile(CARDS[name].target))
                 assert not spills, f"{variant.kernel.__name__} spills {spills} bytes"
     except DoesNotFit as error:
@@ -236,10 +264,10 @@ def list_jobs(names):
     if names == ["hopper"]:
         return jobs
     jobs = [*jobs, ("sm90", small_portable_kernels, Problem(BF16, 128, 128, training=True))] if "sm90" in names else []
-    jobs += [(name, MmaKernels, problem) for name in names for problem in mma_problems(name)]
-    jobs += [(name, PortableKernels, problem) for name in names for problem in portable_problems(name)]
+    jobs += [(name, mma_kernels, problem) for name in names for problem in mma_problems(name)]
+    jobs += [(name, portable_kernels, problem) for name in names for problem in portable_problems(name)]
     jobs += [(name, skipping_kernels, each) for name in names if name in ("sm86", "sm90", "sm120") for each in TOLERANT]
-    jobs += [(name, rounding_kernels, each) for name in names if name in ("sm80", "sm86") for each in TOLERANT]
+    jobs += [(name, quantising_kernels, each) for name in names if name in ("sm80", "sm86") for each in TOLERANT]
     return jobs + [(name, None, None) for name in names]
 
 

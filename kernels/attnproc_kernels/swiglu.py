@@ -19,7 +19,7 @@ VECTOR = 8
 _BLOCK = 2048
 
 
-class Layout(NamedTuple):
+class Params(NamedTuple):
     attended_width: Stride
     gate_width: Stride
     mlp_stride: Stride
@@ -27,22 +27,22 @@ class Layout(NamedTuple):
 
 
 @triton.jit
-def join_swiglu(attended, mlp, out, layout, BLOCK: tl.constexpr):
-    token = (tl.program_id(0) // layout.blocks).to(tl.int64)
-    channels = tl.program_id(0) % layout.blocks * BLOCK + tl.arange(0, BLOCK)
-    width = layout.attended_width + layout.gate_width
-    copied = channels < layout.attended_width
-    gated = (channels >= layout.attended_width) & (channels < width)
-    gates = mlp + token * layout.mlp_stride + (channels - layout.attended_width)
+def join_swiglu(attended, mlp, out, params, BLOCK: tl.constexpr):
+    token = (tl.program_id(0) // params.blocks).to(tl.int64)
+    channels = tl.program_id(0) % params.blocks * BLOCK + tl.arange(0, BLOCK)
+    width = params.attended_width + params.gate_width
+    copied = channels < params.attended_width
+    gated = (channels >= params.attended_width) & (channels < width)
+    gates = mlp + token * params.mlp_stride + (channels - params.attended_width)
     gate = tl.load(gates, gated, 0.0).to(tl.float32)
-    value = tl.load(gates + layout.gate_width, gated, 0.0).to(tl.float32)
-    copy = tl.load(attended + token * layout.attended_width + channels, copied, 0.0)
+    value = tl.load(gates + params.gate_width, gated, 0.0).to(tl.float32)
+    copy = tl.load(attended + token * params.attended_width + channels, copied, 0.0)
     result = tl.where(copied, copy, (gate * tl.sigmoid(gate) * value).to(copy.dtype))
     tl.store(out + token * width + channels, result, channels < width)
 
 
 def variant(dtype: torch.dtype) -> Variant:
-    return Variant(join_swiglu, (Pointer(dtype, VECTOR),) * 3, Layout, _BLOCK, VECTOR, warps=8)
+    return Variant(join_swiglu, (Pointer(dtype, VECTOR),) * 3, Params, _BLOCK, VECTOR, warps=8)
 
 
 def supports(attended: Tensor, mlp: Tensor) -> bool:
@@ -70,4 +70,4 @@ def forward(attended: Tensor, mlp: Tensor) -> Tensor:
 def _bind(dtype: torch.dtype, device: torch.device, tokens: int, *widths: int) -> Callable[..., None]:
     width, gate_width, stride = map(Stride, widths)
     blocks = triton.cdiv(width + gate_width, _BLOCK)
-    return variant(dtype).bind(device, tokens * blocks, Layout(width, gate_width, stride, blocks))
+    return variant(dtype).bind(device, tokens * blocks, Params(width, gate_width, stride, blocks))

@@ -1,6 +1,10 @@
 """Attention's backends, fastest first, and the choice among them."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator
+from functools import partial
+from importlib import import_module
+from itertools import dropwhile
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -54,8 +58,6 @@ def _gluon_refusals(architectures: Collection[int], max_dim: int, call: Call) ->
         yield "needs float16 or bfloat16, not torch.float32"
     if problem.dim % 8 or problem.v_dim % 8:
         yield f"needs head dims that are multiples of 8, not {problem.dim} and {problem.v_dim}"
-    if problem.causal:
-        yield "has no causal mask"
 
 
 def _hopper_refusals(call: Call) -> Iterator[str]:
@@ -70,47 +72,65 @@ def _mma_refusals(call: Call) -> Iterator[str]:
         yield "needs a positive scale, and no mask but a bool one of shape [batch, 1, 1, keys]"
 
 
-def _hopper_variant(call: Call) -> tuple[Problem, torch.device, Tiling, bool]:
-    tiling = hopper_tuning.choose_tiling(call.problem, call.q_shape, call.v_shape[1])
-    leaves_backward = call.problem.training and not hopper_tuning.has_backward(call.problem)
-    return call.problem, call.device, tiling, leaves_backward and _portable_variant(call)[-1]
+def _hopper_backward_refusals(call: Call) -> Iterator[str]:
+    yield from _hopper_refusals(call)
+    yield from hopper_tuning.backward_refusals(call.problem)
 
 
-def _hopper_kernels(problem: Problem, device: torch.device, tiling: Tiling, small: bool) -> Kernels:
-    from attnproc_kernels.attention.hopper.kernels import HopperKernels
-    from attnproc_kernels.runtime.launch import Card
-
-    return HopperKernels(problem, Card.of(device), tiling, small)
+def _hopper_tiling(call: Call) -> tuple[Tiling]:
+    return (hopper_tuning.choose_tiling(call.problem, call.q_shape, call.v_shape[1]),)
 
 
-def _mma_kernels(problem: Problem, device: torch.device) -> Kernels:
-    from attnproc_kernels.attention.mma.kernels import MmaKernels
-    from attnproc_kernels.runtime.launch import Card
-
-    return MmaKernels(problem, Card.of(device))
-
-
-def _portable_variant(call: Call) -> tuple[Problem, torch.device, bool]:
+def _portable_size(call: Call) -> tuple[bool]:
     from attnproc_kernels.attention.portable.tuning import is_small
 
-    return call.problem, call.device, is_small(call.problem, call.q_shape, call.v_shape)
+    return (is_small(call.problem, call.q_shape, call.v_shape),)
 
 
-def _portable_kernels(problem: Problem, device: torch.device, small: bool) -> Kernels:
-    from attnproc_kernels.attention.portable.kernels import PortableKernels
+class Entry(NamedTuple):
+    """One family's kernels for one pass."""
+
+    family: str  # its package in `attnproc_kernels.attention`
+    refusals: Callable[[Call], Iterator[str]]
+    tiling: Callable[[Call], tuple[Hashable, ...]] = lambda call: ()  # what the call's lengths decide
+
+
+FORWARD = {
+    "hopper": Entry("hopper", _hopper_refusals, _hopper_tiling),
+    "mma": Entry("mma", _mma_refusals),
+    "triton": Entry("portable", _portable_refusals, _portable_size),
+}
+# Any of these is right on the statistics of any forward kernel. The last takes whatever a forward kernel takes.
+BACKWARD = {
+    "hopper": Entry("hopper", _hopper_backward_refusals),
+    "mma": Entry("mma", _mma_refusals),
+    "triton": Entry("portable", _portable_refusals, _portable_size),
+}
+
+
+def backward_entry(name: str, call: Call) -> Entry:
+    """A backend's own backward kernels, or else the first willing ones after them."""
+    *preferred, last = (entry for _, entry in dropwhile(lambda item: item[0] != name, BACKWARD.items()))
+    return next((entry for entry in preferred if not any(entry.refusals(call))), last)
+
+
+def _variant(name: str, call: Call) -> tuple[Hashable, ...]:
+    entries = [FORWARD[name], backward_entry(name, call)] if call.problem.training else [FORWARD[name]]
+    return call.problem, call.device, *((entry.family, *entry.tiling(call)) for entry in entries)
+
+
+def _kernels(problem: Problem, device: torch.device, *chosen: tuple[Any, ...]) -> Kernels:
+    from attnproc_kernels.attention.common.binder import Binder
     from attnproc_kernels.runtime.launch import Card
 
-    return PortableKernels(problem, Card.of(device), small)
+    def build(which: str, family: str, *tiling: Hashable) -> Any:
+        passes = import_module(f"attnproc_kernels.attention.{family}.passes")
+        return getattr(passes, which)(problem, Card.of(device), *tiling)
+
+    return Binder(problem, *(build(which, *each) for which, each in zip(("forward", "backward"), chosen, strict=False)))
 
 
-BACKENDS = {
-    backend.name: backend
-    for backend in (
-        Backend("hopper", _hopper_refusals, _hopper_kernels, _hopper_variant),
-        Backend("mma", _mma_refusals, _mma_kernels, lambda call: (call.problem, call.device)),
-        Backend("triton", _portable_refusals, _portable_kernels, _portable_variant),
-    )
-}
+BACKENDS = {name: Backend(name, entry.refusals, _kernels, partial(_variant, name)) for name, entry in FORWARD.items()}
 
 
 def is_tuned(device: torch.device) -> bool:
@@ -123,6 +143,8 @@ def passed_over(backend: Backend[Call], call: Call) -> Iterator[str]:
     problem, keys = call.problem, call.v_shape[1]
     if triton_support.interpreting():
         yield 'Triton\'s interpreter is slow, so it serves only backend="triton"'
+    elif problem.causal and backend.name != "triton":
+        yield "is not tuned for causal attention"
     elif backend.name == "hopper" and (where := hopper_tuning.loses_to_portable(problem, call.q_shape, keys)):
         yield f"is slower than the portable kernels {where}"
     elif problem.wide_float32:

@@ -40,7 +40,7 @@ def _awkward_input(
     problem: Problem, scale: float, small: bool, square: bool
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor | None]:
     """Ragged tiles, grouped heads, each kind of mask tile and huge scores, as float32 values that `dtype` holds."""
-    # The interpreter takes milliseconds a tile. On a GPU, 645 keys go once around the longest ring of buffers.
+    # The interpreter takes milliseconds a tile. On a GPU, 645 keys go once around the longest pipeline.
     batch, queries, keys = (1, 19, FEW_KEYS + 3) if small else (2, 197, 645 if problem.dim <= 128 else 165)
     keys = 77 if problem.few_keys else keys
     keys = queries if square else keys + -keys % problem.mask_vector
@@ -60,7 +60,7 @@ def _awkward_input(
         d_out[-1, -1] /= 64
     if problem.dim > 1:
         # One key scores 256 above the rest for a query of the first head, and 16 for one of the second. That takes the
-        # Gluon kernels down their careful paths. Those queries' dS is all cancellation, so a small dO keeps its
+        # Gluon kernels down their paths that rescale. Those queries' dS is all cancellation, so a small dO keeps its
         # rounding from passing for a fault.
         q[0, ..., 0], k[0, ..., 0] = 0, 0
         q[0, 7, :, 0], k[0, winner, 0, 0] = torch.tensor([16 / scale, 1 / scale], device="cpu"), 16

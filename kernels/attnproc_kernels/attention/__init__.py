@@ -1,1 +1,4 @@
-"""Attention. `problem` is the contract, and each folder is a family of kernels that keeps it, with its own tiles."""
+"""Attention. `problem` is the contract, and `common` describes the work.
+
+`hopper`, `mma` and `portable` are families of kernels. Each has its own main loops and tiles, and none imports another.
+"""

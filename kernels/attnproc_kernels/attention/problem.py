@@ -2,10 +2,11 @@
 
 Row statistics. A forward pass leaves `stats`, [2, batch, heads, queries], from which any backward pass rebuilds
 
-    weight = exp2((score - stats[0]) * unit * log2(e) - stats[1])
+    P = exp2((score - row_ref) * unit * log2(e) - log_sum)
 
-stats[0] is a score near the row's largest, and stats[1] the log2 of the row's sum. One log-sum-exp would not do: added
-to a score of -1e9, the sum is rounded away. A query that sees no key has (0, +inf).
+They are the log-sum-exp (LSE) in two parts: row_ref, a score near the row's largest, and log_sum, the log2 of the row's
+sum under that reference. One number would not do: added to a score of -1e9, the sum is rounded away. A query that sees
+no key has (0, +inf).
 """
 
 import math
@@ -17,13 +18,13 @@ import torch
 from torch import Tensor
 
 LOG2_E = math.log2(math.e)
-# With this scale a weight is exp2(q.k), with no multiplication first.
+# With this scale P is exp2(q.k), with no multiplication first.
 BASE_TWO_SCALE = math.log(2)
 # Up to here one tile holds every key, as in cross-attention over a prompt, and other tiles are faster.
 FEW_KEYS = 128
 # Those of an H100 SXM or an H200. Tiles go by this and not by the card, so that every Hopper card gives the same bits.
 SM90_MULTIPROCESSORS = 132
-# The most spans of keys that a walk's list has room for.
+# The most spans of keys that a block-sparse list has room for.
 MOST_SPANS = 1024
 
 Forward = Callable[[Tensor, Tensor, Tensor, Tensor | None], tuple[Tensor, Tensor | None]]
@@ -33,7 +34,7 @@ Backward = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor | None, Tensor, Tens
 
 
 def span_bits(keys: int, tile: int, most_spans: int = MOST_SPANS) -> int:
-    """A span of a walk is 2 ** this many tiles."""
+    """A span of a block-sparse list is 2 ** this many tiles."""
     return ((keys - 1) // (tile * most_spans)).bit_length()
 
 
@@ -89,11 +90,11 @@ class Problem:
         return math.gcd(16 // self.dtype.itemsize, self.dim, self.v_dim)
 
     @property
-    def lift(self) -> float:
-        """The log2 of the weight that a forward kernel gives to its reference score, before rounding it to `dtype`.
+    def max_offset(self) -> float:
+        """The log2 of the P that a forward kernel gives to its reference score, before rounding it to `dtype`.
 
-        float16 ends at 2^-24, where thousands of keys can still count if the largest weight's value is small. The
-        lift moves that to 2^-32 of the reference, and leaves a score room to outgrow a fixed one.
+        float16 ends at 2^-24, where thousands of keys can still count if the dominant key's value is small. The
+        offset moves that to 2^-32 of the reference, and leaves a score room to outgrow a fixed one.
         """
         return 8.0 if self.dtype == torch.float16 else 0.0
 

@@ -29,7 +29,7 @@ class Config:
     tiles: int  # For each program.
 
 
-class Layout(NamedTuple):
+class Params(NamedTuple):
     tokens: int
     programs_per_sample: int
     unrotated: int
@@ -49,44 +49,44 @@ class Tile(NamedTuple):
 
 
 @triton.jit
-def forward(x_ptr, weight_ptr, bias_ptr, cos_ptr, sin_ptr, out_ptr, layout, C: tl.constexpr):
-    tile = _locate(0, layout, C)
-    x = _load(x_ptr, layout.x, tile)
+def forward(x_ptr, weight_ptr, bias_ptr, cos_ptr, sin_ptr, out_ptr, params, C: tl.constexpr):
+    tile = _locate(0, params, C)
+    x = _load(x_ptr, params.x, tile)
     # Every load is issued before the first reduction, which has to wait for x.
     weight = _load_affine(weight_ptr, 1.0, tile, C)
     bias = _load_affine(bias_ptr, 0.0, tile, C)
     if cos_ptr is not None:
-        cos, sin = _load_tables(cos_ptr, sin_ptr, layout, tile, C)
+        cos, sin = _load_tables(cos_ptr, sin_ptr, params, tile, C)
 
-    y, _ = _standardize(x, layout.eps, tile, C)
-    y = tl.fma(y, weight, bias) * layout.gain
+    y, _ = _standardize(x, params.eps, tile, C)
+    y = tl.fma(y, weight, bias) * params.gain
     if cos_ptr is not None:
         y = tl.fma(y, cos, _turn(y) * sin)
-    tl.store(out_ptr + _offsets(layout.out, tile), y, tile.inside)
+    tl.store(out_ptr + _offsets(params.out, tile), y, tile.inside)
 
 
 @triton.jit
-def backward(x_ptr, weight_ptr, bias_ptr, cos_ptr, sin_ptr, dx_ptr, d_out_ptr, sums_ptr, layout, C: tl.constexpr):
+def backward(x_ptr, weight_ptr, bias_ptr, cos_ptr, sin_ptr, dx_ptr, d_out_ptr, sums_ptr, params, C: tl.constexpr):
     """`sums` is [programs, 1 or 2, norm width]: each program's share of the weight's gradient, then of the bias's."""
     d_weight = tl.zeros([C.tile_tokens, C.tile_heads, C.tile_dim], tl.float32)
     d_bias = tl.zeros_like(d_weight)
     for step in range(C.tiles):
-        tile = _locate(step, layout, C)
-        x = _load(x_ptr, layout.x, tile)
-        dy = _load(d_out_ptr, layout.d_out, tile) * layout.gain
+        tile = _locate(step, params, C)
+        x = _load(x_ptr, params.x, tile)
+        dy = _load(d_out_ptr, params.d_out, tile) * params.gain
         weight = _load_affine(weight_ptr, 1.0, tile, C)
         if cos_ptr is not None:
-            cos, sin = _load_tables(cos_ptr, sin_ptr, layout, tile, C)
+            cos, sin = _load_tables(cos_ptr, sin_ptr, params, tile, C)
             dy = tl.fma(dy, cos, -_turn(dy * sin))
 
-        unit, inverse_rms = _standardize(x, layout.eps, tile, C)
+        unit, inverse_rms = _standardize(x, params.eps, tile, C)
         d_weight = tl.fma(dy, unit, d_weight)
         d_bias += dy
         d_unit = dy * weight
         dx = tl.fma(unit, -_mean(d_unit * unit, C), d_unit)
         if C.centered:
             dx -= _mean(d_unit, C)
-        tl.store(dx_ptr + _offsets(layout.out, tile), dx * inverse_rms, tile.inside)
+        tl.store(dx_ptr + _offsets(params.out, tile), dx * inverse_rms, tile.inside)
 
     if sums_ptr is not None:
         row = tl.program_id(0).to(tl.int64)
@@ -98,15 +98,15 @@ def backward(x_ptr, weight_ptr, bias_ptr, cos_ptr, sin_ptr, dx_ptr, d_out_ptr, s
 
 
 @triton.jit
-def _locate(step, layout, C: tl.constexpr):
-    sample = tl.program_id(0) // layout.programs_per_sample
-    first = (tl.program_id(0) % layout.programs_per_sample * C.tiles + step) * C.tile_tokens
+def _locate(step, params, C: tl.constexpr):
+    sample = tl.program_id(0) // params.programs_per_sample
+    first = (tl.program_id(0) % params.programs_per_sample * C.tiles + step) * C.tile_tokens
     token = first + tl.arange(0, C.tile_tokens)[:, None, None]
     head = tl.arange(0, C.tile_heads)[None, :, None]
     # At the tile's full shape, weights and tables load straight into the threads that use them, and the compiler
     # merges a thread's equal loads. At their own shape they would be redistributed through shared memory.
     channel = tl.broadcast_to(tl.arange(0, C.tile_dim)[None, None, :], [C.tile_tokens, C.tile_heads, C.tile_dim])
-    return Tile(sample, token, head, channel, (token < layout.tokens) & (head < C.heads) & (channel < C.dim))
+    return Tile(sample, token, head, channel, (token < params.tokens) & (head < C.heads) & (channel < C.dim))
 
 
 @triton.jit
@@ -141,8 +141,8 @@ def _load_affine(pointer, default: tl.constexpr, tile, C: tl.constexpr):
 
 
 @triton.jit
-def _load_tables(cos_ptr, sin_ptr, layout, tile, C: tl.constexpr):
-    row = tl.minimum(tile.token, layout.tokens - 1) - layout.unrotated
+def _load_tables(cos_ptr, sin_ptr, params, tile, C: tl.constexpr):
+    row = tl.minimum(tile.token, params.tokens - 1) - params.unrotated
     start = tl.maximum(row, 0).to(tl.int64) * C.dim
     cos = _load_for_all_heads(cos_ptr + start, tile, C)
     sin = _load_for_all_heads(sin_ptr + start, tile, C)

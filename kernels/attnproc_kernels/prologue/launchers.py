@@ -59,7 +59,7 @@ def variant(form: Form, task: str) -> Variant:
         kernel, dtypes = kernels.backward, [*dtypes, form.dtypes[0], torch.float32 if affine_grad else None]
     pointers = tuple(None if dtype is None else Pointer(dtype, vector) for dtype in dtypes)
     warps = tokens * heads * dim // _ELEMENTS_PER_WARP
-    return Variant(kernel, pointers, kernels.Layout, config, vector, warps)
+    return Variant(kernel, pointers, kernels.Params, config, vector, warps)
 
 
 def representative_variants(half: torch.dtype) -> Iterator[Variant]:
@@ -88,8 +88,8 @@ def _bind(
 ) -> tuple[Callable[..., None], int]:
     chosen = variant(form, task)
     per_sample = cdiv(tokens, chosen.config.tile_tokens * chosen.config.tiles)
-    layout = kernels.Layout(tokens, per_sample, tokens - rotated, *norm, *(Strides(*each[:3]) for each in strides))
-    return chosen.bind(device, batch * per_sample, layout), batch * per_sample
+    params = kernels.Params(tokens, per_sample, tokens - rotated, *norm, *(Strides(*each[:3]) for each in strides))
+    return chosen.bind(device, batch * per_sample, params), batch * per_sample
 
 
 def _vector(form: Form) -> int:

@@ -3,9 +3,9 @@
 `kernel[grid](...)` inspects every argument on every call, and recompiles when a length happens to be divisible by 16.
 Here a variant states its types once, so it compiles once, with or without a GPU. Every kernel is written as
 
-    def kernel(tensor, tensor, ..., layout, CONFIG: tl.constexpr)
+    def kernel(tensor, tensor, ..., params, C: tl.constexpr)
 
-where `layout` is a NamedTuple of run-time numbers, nested at will, and CONFIG is a frozen dataclass.
+where `params` is a NamedTuple of run-time numbers, nested at will, and C is a frozen dataclass.
 """
 
 import dataclasses
@@ -25,9 +25,9 @@ from triton.compiler import ASTSource, CompiledKernel
 from attnproc_kernels.runtime import DoesNotFit, cards, cuda_driver, interpreter, targets
 
 Offset = NewType("Offset", int)
-"""A 64-bit layout field. A plain int has 32 bits."""
+"""A 64-bit field of params. A plain int has 32 bits."""
 Stride = NewType("Stride", int)
-"""A 64-bit layout field that is a multiple of its variant's `vector`."""
+"""A 64-bit field of params that is a multiple of its variant's `vector`."""
 
 MOST_LOCAL_MEMORY = 128
 """Bytes a thread. Up to here spills cost a forward kernel a tenth of its speed at most. With 176 it can lose half."""
@@ -109,7 +109,7 @@ class Variant:
 
     kernel: Any
     tensors: tuple[Pointer | Descriptor | None, ...]
-    layout: type
+    params: type
     config: Any
     vector: int = 1
     warps: int = 4
@@ -131,18 +131,19 @@ class Variant:
         return 0 if card.device is None else cuda_driver.local_memory(self.compile(card.target), card.device)
 
     def bind(
-        self, device: torch.device, programs: int, layout: Any, views: Iterable[Tensor] = ()
+        self, device: torch.device, programs: int, params: Any, views: Iterable[Tensor] = ()
     ) -> Callable[..., None]:
         """A function of the tensors alone that launches on `device`'s current stream.
 
-        `views` gives the shape and strides behind each Descriptor, in order; meta tensors will do.
+        `views` gives the shape and strides behind each Descriptor, in order; meta tensors will do. A Gluon
+        kernel's last tensors may be left out of a launch where they are None.
         """
         target = Card.of(device).target
         if target is None:
-            return functools.partial(interpreter.interpret, self.kernel, programs, layout, self.config)
+            return functools.partial(interpreter.interpret, self.kernel, programs, params, self.config)
         if target.backend != "cuda":
-            return _bind_through_triton(self, target, device, programs, layout)
-        return _bind_through_driver(self, target, device, programs, layout, iter(views))
+            return _bind_through_triton(self, target, device, programs, params)
+        return _bind_through_driver(self, target, device, programs, params, iter(views))
 
 
 def allocator(like: Tensor, shape: Sequence[int]) -> Callable[[Tensor], Tensor]:
@@ -177,7 +178,7 @@ def first_unspilled(variants: Iterable[Variant], card: Card) -> Variant:
 
 
 def _fields(kind: Any, path: tuple[int, ...] = ()) -> Iterator[tuple[tuple[int, ...], Any]]:
-    """The position and type of every number in a layout class."""
+    """The position and type of every number in a class of params."""
     if kind in _SCALAR_TYPES:
         yield path, kind
     else:
@@ -185,8 +186,8 @@ def _fields(kind: Any, path: tuple[int, ...] = ()) -> Iterator[tuple[tuple[int, 
             yield from _fields(field, (*path, index))
 
 
-def number_types(layout: type) -> list[str]:
-    return [_SCALAR_TYPES[kind] for _, kind in _fields(layout)]
+def number_types(params: type) -> list[str]:
+    return [_SCALAR_TYPES[kind] for _, kind in _fields(params)]
 
 
 def _triton_type(kind: Any) -> Any:
@@ -204,10 +205,10 @@ def _as_constexpr(config: Any) -> Any:
 def _compile(variant: Variant, target: GPUTarget) -> CompiledKernel:
     names = variant.kernel.arg_names
     types = ["constexpr" if tensor is None else tensor.triton_type for tensor in variant.tensors]
-    signature = dict(zip(names, [*types, _triton_type(variant.layout), "constexpr"], strict=True))
+    signature = dict(zip(names, [*types, _triton_type(variant.params), "constexpr"], strict=True))
     constants = {name: None for name, kind in signature.items() if kind == "constexpr"}
     constants[names[-1]] = _as_constexpr(variant.config)
-    multiples = {path: variant.vector for path, kind in _fields(variant.layout, (len(types),)) if kind is Stride}
+    multiples = {path: variant.vector for path, kind in _fields(variant.params, (len(types),)) if kind is Stride}
     for index, tensor in enumerate(variant.tensors):
         if isinstance(tensor, Pointer):
             multiples[index,] = tensor.vector * tensor.dtype.itemsize
@@ -223,7 +224,7 @@ def _compile(variant: Variant, target: GPUTarget) -> CompiledKernel:
 
 
 def _bind_through_driver(
-    variant: Variant, target: GPUTarget, device: torch.device, programs: int, layout: Any, views: Iterator[Tensor]
+    variant: Variant, target: GPUTarget, device: torch.device, programs: int, params: Any, views: Iterator[Tensor]
 ) -> Callable[..., None]:
     compiled = variant.compile(target)
     copies = iter(getattr(compiled.metadata, "tensordesc_meta", None) or ())
@@ -234,14 +235,14 @@ def _bind_through_driver(
         for tensor in variant.tensors
     ]
     numbers = [
-        (_SCALAR_TYPES[kind], functools.reduce(tuple.__getitem__, path, layout))
-        for path, kind in _fields(variant.layout)
+        (_SCALAR_TYPES[kind], functools.reduce(tuple.__getitem__, path, params))
+        for path, kind in _fields(variant.params)
     ]
     return cuda_driver.Launch(compiled, device.index, programs, tensors, numbers)
 
 
 def _bind_through_triton(
-    variant: Variant, target: GPUTarget, device: torch.device, programs: int, layout: Any
+    variant: Variant, target: GPUTarget, device: torch.device, programs: int, params: Any
 ) -> Callable[..., None]:
     # Triton ties a compiled kernel to the device that first loads it, so each device gets its own.
     with torch.cuda.device(device):
@@ -249,7 +250,7 @@ def _bind_through_triton(
 
     def launch(*tensors: Tensor | None) -> None:
         with torch.cuda.device(device):
-            run(*tensors, layout, variant.config)
+            run(*tensors, params, variant.config)
 
     return launch
 

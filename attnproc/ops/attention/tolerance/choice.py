@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -44,17 +45,14 @@ def refusals(call: Call, backend: str, tolerance: float) -> Iterator[str]:
 
 
 def _kernels(problem: Problem, device: torch.device, family: str, skips: bool, tiling: Tiling) -> Any:
+    from attnproc_kernels.attention.tolerance.family import FamilyRoutes
     from attnproc_kernels.attention.tolerance.kernels import TolerantKernels
     from attnproc_kernels.runtime.launch import Card
 
     card = Card.of(device)
-    if family == "hopper":
-        from attnproc_kernels.attention.hopper.kernels import HopperRoutes
-
-        return TolerantKernels(problem, card, HopperRoutes(problem, card, tiling), skips)
-    from attnproc_kernels.attention.mma.kernels import MmaRoutes
-
-    return TolerantKernels(problem, card, MmaRoutes(problem, card, skips), skips)
+    passes = import_module(f"attnproc_kernels.attention.{family}.passes")
+    routes = passes.routes(problem, card, tiling if family == "hopper" else skips)
+    return TolerantKernels(problem, card, FamilyRoutes(routes), skips)
 
 
 @dataclass(frozen=True)
@@ -81,7 +79,7 @@ def within(tolerance: float, call: Call, exact: Choice) -> Choice:
     """The choice for a call with a tolerance, given that for the same call with none."""
     family = exact.explanation.backend
     skips = min(call.q_shape[1], call.v_shape[1]) >= TOKENS_TO_SKIP
-    tiling = choose_tiling(call.problem, call.q_shape, call.v_shape[1]) if family == "hopper" else "plain"
+    tiling = choose_tiling(call.problem, call.q_shape, call.v_shape[1]) if family == "hopper" else "m128"
     backend = Backend[Call](
         "tolerance",
         lambda call: refusals(call, family, tolerance),

@@ -1,4 +1,4 @@
-"""Adding up weights as the tensor cores see them, in 16 bits and two sums an instruction, for the Gluon kernels."""
+"""Adding up P as the tensor cores see it, in 16 bits and two sums an instruction, for the Gluon kernels."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl

@@ -1,6 +1,7 @@
-"""The softmax of one tile and its derivative, for every attention kernel. `problem` describes the row statistics.
+"""The online softmax of one tile and its derivative, for every attention kernel. `problem` describes the statistics.
 
-`exponent` is unit * log2(e). Row quantities arrive already shaped to broadcast against the tile.
+A softmax subtracts `row_ref` from each score only to keep the exponential in range: any reference gives the same
+result. The online softmax takes the running maximum. Row quantities arrive shaped to broadcast against the tile.
 """
 
 import triton
@@ -8,31 +9,39 @@ import triton.language as tl
 
 
 @triton.jit
-def finite_or_zero(highest):
-    """A reference for a row whose highest score is `highest`. A row that has seen no key must not compute inf - inf."""
-    return tl.where(highest == float("-inf"), 0.0, highest)
+def finite_or_zero(row_max):
+    """The reference of a row with this maximum. A row that has seen no key must not compute inf - inf."""
+    return tl.where(row_max == float("-inf"), 0.0, row_max)
 
 
 @triton.jit
-def relative_weights(scores, reference, exponent, LIFT: tl.constexpr = 0.0):
-    """The reference's own weight is 2^LIFT."""
+def unnormalised_p(scores, row_ref, scale_log2, MAX_OFFSET: tl.constexpr = 0.0):
+    """A score that equals the reference gets 2^MAX_OFFSET."""
     # Subtract first. As one fma, a score of 1e10 would leave a rounding error of 2^9 in the exponent.
-    return tl.exp2(tl.fma(scores - reference, exponent, LIFT))
+    return tl.exp2(tl.fma(scores - row_ref, scale_log2, MAX_OFFSET))
 
 
 @triton.jit
-def normalisers(total, LIFT: tl.constexpr = 0.0):
-    """(1 / total, log2 of the total without the weights' lift); (0, +inf) for a query that sees no key."""
-    return tl.where(total == 0, 0.0, 1 / total), tl.where(total == 0, float("inf"), tl.log2(total) - LIFT)
+def rescaling(old_max, row_max, scale_log2):
+    """(row_ref, row_scale): the reference under a new maximum, and the factor for what was summed under the old."""
+    row_ref = finite_or_zero(row_max)
+    return row_ref, unnormalised_p(old_max, row_ref, scale_log2)
 
 
 @triton.jit
-def final_weights(scores, reference, log_total, exponent):
+def normalisers(row_sum, MAX_OFFSET: tl.constexpr = 0.0):
+    """(1 / row_sum, log_sum), or (0, +inf) for a query that sees no key."""
+    inverse = tl.where(row_sum == 0, 0.0, 1 / row_sum)
+    return inverse, tl.where(row_sum == 0, float("inf"), tl.log2(row_sum) - MAX_OFFSET)
+
+
+@triton.jit
+def recompute_p(scores, row_ref, log_sum, scale_log2):
     """P, as the forward pass normalised it."""
-    return tl.exp2(tl.fma(scores - reference, exponent, -log_total))
+    return tl.exp2(tl.fma(scores - row_ref, scale_log2, -log_sum))
 
 
 @triton.jit
-def score_gradients(weights, d_weights, delta):
+def score_gradients(p, dp, delta):
     """dS = P * (dP - delta), where dP = dO V^T and delta = rowsum(dO * O)."""
-    return weights * (d_weights - delta)
+    return p * (dp - delta)

@@ -1,20 +1,29 @@
-"""How the producer and the consumers meet: rings of buffers, each guarded by a `full` and an `empty` barrier.
+"""How the producer and the consumers meet: pipelines of buffers, each guarded by a `full` and an `empty` barrier.
 
-Both sides count the steps of a ring for themselves. Step n uses slot n % stages, in phase n // stages % 2.
+Each side counts its own position in a pipeline, through all its tiles, so tiles may differ in length. Position n uses
+stage n % stages, in phase n // stages % 2.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
 
 from attnproc_kernels.attention.hopper.compat import async_load, async_store
 
 
-class Ring(NamedTuple):
-    full: Any
-    empty: Any
+class Pipeline(NamedTuple):
+    full: gl.shared_memory_descriptor
+    empty: gl.shared_memory_descriptor
+
+
+class Channel(NamedTuple):
+    """A pipeline whose stages each hold one block of a tensor."""
+
+    desc: tma.tensor_descriptor
+    buffers: gl.shared_memory_descriptor
+    pipeline: Pipeline
 
 
 @gluon.jit
@@ -26,8 +35,8 @@ def new_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr):
 
 
 @gluon.jit
-def new_ring(STAGES: gl.constexpr, READERS: gl.constexpr):
-    return Ring(new_barriers(STAGES, 1), new_barriers(STAGES, READERS))
+def new_pipeline(STAGES: gl.constexpr, CONSUMERS: gl.constexpr):
+    return Pipeline(new_barriers(STAGES, 1), new_barriers(STAGES, CONSUMERS))
 
 
 @gluon.jit
@@ -38,79 +47,79 @@ def new_buffers(desc, COUNT: gl.constexpr):
 
 
 @gluon.jit
-def matrix(buffers, slot):
-    return buffers.index(slot).reshape([buffers.shape[3], buffers.shape[4]])
+def matrix(buffers, stage):
+    return buffers.index(stage).reshape([buffers.shape[3], buffers.shape[4]])
 
 
 @gluon.jit
-def slot_of(ring, step):
+def stage_of(pipeline, position):
     # Unsigned, because signed division costs extra instructions in the inner loops.
-    return (step.to(gl.uint32) % ring.full.shape[0]).to(gl.int32)
+    return (position.to(gl.uint32) % pipeline.full.shape[0]).to(gl.int32)
 
 
 @gluon.jit
-def _phase_of(ring, step):
-    return (step.to(gl.uint32) // ring.full.shape[0] & 1).to(gl.int32)
+def _phase_of(pipeline, position):
+    return (position.to(gl.uint32) // pipeline.full.shape[0] & 1).to(gl.int32)
 
 
 @gluon.jit
-def claim(ring, step, BYTES: gl.constexpr):
-    """Producer: wait until the step's slot is free, and announce the bytes that will fill it."""
-    slot = slot_of(ring, step)
-    mbarrier.wait(ring.empty.index(slot), _phase_of(ring, step) ^ 1)
-    mbarrier.expect(ring.full.index(slot), BYTES)
-    return slot
+def producer_acquire(pipeline, position, BYTES: gl.constexpr):
+    """Wait until the position's stage is free, and announce the bytes that will fill it."""
+    stage = stage_of(pipeline, position)
+    mbarrier.wait(pipeline.empty.index(stage), _phase_of(pipeline, position) ^ 1)
+    mbarrier.expect(pipeline.full.index(stage), BYTES)
+    return stage
 
 
 @gluon.jit
-def fill(ring, step, desc, coordinates, buffers):
-    """Producer: a step that is one block."""
-    slot = claim(ring, step, desc.block_type.nbytes)
-    async_load(desc, coordinates, ring.full.index(slot), buffers.index(slot))
+def producer_load(channel, position, coordinates):
+    desc, buffers, pipeline = channel
+    stage = producer_acquire(pipeline, position, desc.block_type.nbytes)
+    async_load(desc, coordinates, pipeline.full.index(stage), buffers.index(stage))
 
 
 @gluon.jit
-def receive(ring, step):
-    """Consumer: wait until the step's slot is full."""
-    slot = slot_of(ring, step)
-    mbarrier.wait(ring.full.index(slot), _phase_of(ring, step))
-    return slot
+def consumer_wait(pipeline, position):
+    """Wait until the position's stage is full, and return it."""
+    stage = stage_of(pipeline, position)
+    mbarrier.wait(pipeline.full.index(stage), _phase_of(pipeline, position))
+    return stage
 
 
 @gluon.jit
-def keep_order(ring, step):
-    """End a basic block, by waiting again for a step that has arrived.
+def keep_order(pipeline, position):
+    """End a basic block, by waiting again for a stage that is full.
 
     Within one block ptxas hoists a wait for the tensor cores above the exponentials that were meant to overlap them.
     """
-    receive(ring, step)
+    consumer_wait(pipeline, position)
 
 
 @gluon.jit
-def release(ring, step):
-    mbarrier.arrive(ring.empty.index(slot_of(ring, step)))
+def consumer_release(pipeline, position):
+    mbarrier.arrive(pipeline.empty.index(stage_of(pipeline, position)))
 
 
 @gluon.jit
-def _at_barrier_of(GROUP: gl.constexpr, INSTRUCTION: gl.constexpr):
+def _at_barrier_of(CONSUMER: gl.constexpr, INSTRUCTION: gl.constexpr):
     # Triton numbers its own from 0, and `votes` takes the last three.
-    gl.inline_asm_elementwise(INSTRUCTION, "=r,n", [gl.to_tensor(10 + GROUP)], gl.int32, False, 1)
+    gl.inline_asm_elementwise(INSTRUCTION, "=r,n", [gl.to_tensor(10 + CONSUMER)], gl.int32, False, 1)
 
 
 @gluon.jit
-def pingpong_wait(GROUP: gl.constexpr):
-    """Consumer: wait until the one before it has started its products. All must do so equally often.
+def pingpong_wait(CONSUMER: gl.constexpr):
+    """Wait until the consumer before this one has started its products. All must do so equally often.
 
-    Left alone, consumers can fall into step, and do their exponentials at once while the tensor cores idle. Whether
+    Left alone, consumers can fall into lockstep, and do their exponentials at once while the tensor cores idle. Whether
     they do depends on how a release of ptxas happens to order the instructions.
     """
-    _at_barrier_of(GROUP, "bar.sync $1, 256; mov.b32 $0, 0;")
+    _at_barrier_of(CONSUMER, "bar.sync $1, 256; mov.b32 $0, 0;")
 
 
 @gluon.jit
-def pingpong_arrive(GROUP: gl.constexpr, C: gl.constexpr):
-    """Consumer: let the next one start its products."""
-    _at_barrier_of((GROUP + 1) % C.groups, "bar.arrive $1, 256; mov.b32 $0, 0;")
+def pingpong_arrive(CONSUMER: gl.constexpr, C: gl.constexpr):
+    """Let the next consumer start its products."""
+    _at_barrier_of((CONSUMER + 1) % C.consumers, "bar.arrive $1, 256; mov.b32 $0, 0;")
 
 
 @gluon.jit
@@ -131,32 +140,32 @@ def write_scalar(cell, value):
 
 
 @gluon.jit
-def write_out(desc, coordinates, buffers, slot, tile):
+def write_out(desc, coordinates, buffers, stage, tile):
     """Start storing a tile by way of a buffer. The copy engine clips it at the tensor's edges."""
-    matrix(buffers, slot).store(tile.to(desc.dtype))
+    matrix(buffers, stage).store(tile.to(desc.dtype))
     fence_async_shared()
-    async_store(desc, coordinates, buffers.index(slot))
+    async_store(desc, coordinates, buffers.index(stage))
 
 
 @gluon.jit
-def _run(role: gl.constexpr, shared, GROUP: gl.constexpr, C: gl.constexpr):
+def _run(role: gl.constexpr, ctx, CONSUMER: gl.constexpr, C: gl.constexpr):
     # `warp_specialize` takes functions by name only, not as arguments of its caller.
-    if GROUP is None:
-        role(shared, C)
+    if CONSUMER is None:
+        role(ctx, C)
     else:
-        role(shared, GROUP, C)
+        role(ctx, CONSUMER, C)
 
 
 @gluon.jit
-def specialise(consumer: gl.constexpr, producer: gl.constexpr, shared, C: gl.constexpr):
-    """Run `consumer(shared, group, C)` on each warpgroup, and `producer(shared, C)` on one warp with few registers."""
+def specialise(consumer: gl.constexpr, producer: gl.constexpr, ctx, C: gl.constexpr):
+    """Run `consumer(ctx, index, C)` on each warpgroup, and `producer(ctx, C)` on one warp with few registers."""
     fence_async_shared()
-    if C.groups == 2:
+    if C.consumers == 2:
         gl.warp_specialize(
             [
-                (_run, (consumer, shared, 0, C)),
-                (_run, (consumer, shared, 1, C)),
-                (_run, (producer, shared, None, C)),
+                (_run, (consumer, ctx, 0, C)),
+                (_run, (consumer, ctx, 1, C)),
+                (_run, (producer, ctx, None, C)),
             ],
             [4, 1],
             [240, 24],
@@ -164,16 +173,16 @@ def specialise(consumer: gl.constexpr, producer: gl.constexpr, shared, C: gl.con
     else:
         gl.warp_specialize(
             [
-                (_run, (consumer, shared, 0, C)),
-                (_run, (consumer, shared, 1, C)),
-                (_run, (consumer, shared, 2, C)),
-                (_run, (producer, shared, None, C)),
+                (_run, (consumer, ctx, 0, C)),
+                (_run, (consumer, ctx, 1, C)),
+                (_run, (consumer, ctx, 2, C)),
+                (_run, (producer, ctx, None, C)),
             ],
             [4, 4, 1],
             [160, 160, 32],
         )
 
 
-def registers_at_launch(groups: int) -> int:
+def registers_at_launch(consumers: int) -> int:
     """A thread's even share of the 65,536 registers, before `specialise` moves the producer's to the consumers."""
-    return 65536 // (128 * (groups + 1)) // 8 * 8
+    return 65536 // (128 * (consumers + 1)) // 8 * 8

@@ -1,59 +1,34 @@
-"""What the Hopper kernels share: their arguments, and the register layouts of a warpgroup's tiles."""
+"""What the Hopper kernels share: their configuration, and the register layouts of a warpgroup's tiles."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
 
-from attnproc_kernels.attention.mask_survey import Planes
+from attnproc_kernels.attention.common import params
 
-ROWS = gl.constexpr(64)
-"""What one wgmma computes, and so what one warpgroup holds."""
+WGMMA_M = gl.constexpr(64)
+"""The rows of one wgmma, and so of one consumer."""
 
 
-@dataclass(frozen=True)
-class Config:
-    """A block has `groups` consumers. The other side streams past them `columns` tokens at a time."""
+@dataclass(frozen=True, kw_only=True)
+class Config(params.Config):
+    """In the forward pass `tile_m` is that of all consumers together. In the backward pass it is that of one."""
 
-    groups: int
-    columns: int
+    consumers: int
     stages: int
     held_stages: int  # 2 lets the producer fetch a consumer's next tile during its current one
-    dim: int
-    width: int
-    v_dim: int
+    width: int  # of q's and k's tiles, in channels
     v_width: int
     float16: bool
-    lift: float
-    masked: bool  # by key
-    training: bool
-    mask_by_query: bool = False  # as well
-    mask_by_query_alone: bool = False
-    biased: bool = False  # the mask is added
-    always_careful: bool = False  # no quick softmax is tried
-    base_two: bool = False  # the exponent is 1
-    exact_sums: bool = False  # the statistics hold the sum of the weights before rounding
+    always_online: bool = False  # no other softmax is tried
+    base_two: bool = False  # scale_log2 is 1
+    exact_sums: bool = False  # the statistics hold the sum of P before rounding
     out_by_q: bool = False  # the output leaves through the queries' buffer, since there is no room for another
-    sum_by_product: bool = False  # the tensor cores add up the forward pass's weights
-    v_tail: int = 0  # if set, the forward pass weighs only so many channels of v's second half
-    in_place: bool = False  # there are no registers for a tile of weights beside the next tile of scores
-    route: int = 0  # where the forward kernel is given routes, that of the heads which it computes
-
-
-class Layout(NamedTuple):
-    heads: int
-    kv_heads: int
-    queries: int
-    keys: int
-    tiles: int  # of queries, in all heads
-    key_tiles: int  # likewise; the backward pass has them too
-    planes: Planes  # of the forward pass's mask
-    mask_stride: int  # of the backward pass's: words of key bits from one sample to the next
-    all_heads: int  # batch x heads
-    scale: float
-    exponent: float
+    sum_by_product: bool = False  # the tensor cores make the forward pass's row sums
+    v_tail: int = 0  # if set, P V takes only so many channels of v's second half
+    in_place: bool = False  # there are no registers for a tile of P beside the next tile of scores
 
 
 @gluon.constexpr_function
@@ -91,7 +66,7 @@ def round_in_pairs(tile, DTYPE: gl.constexpr):
 
 @gluon.jit
 def zeros(COLUMNS: gl.constexpr):
-    return gl.zeros([ROWS, COLUMNS], gl.float32, accumulator(COLUMNS))
+    return gl.zeros([WGMMA_M, COLUMNS], gl.float32, accumulator(COLUMNS))
 
 
 @gluon.jit
@@ -120,7 +95,7 @@ def _add_product(result, held, streamed, START: gl.constexpr, COUNT: gl.constexp
 
 @gluon.jit
 def row_indices(first, COLUMNS: gl.constexpr):
-    return first + gl.arange(0, ROWS, gl.SliceLayout(1, accumulator(COLUMNS)))
+    return first + gl.arange(0, WGMMA_M, gl.SliceLayout(1, accumulator(COLUMNS)))
 
 
 @gluon.jit
@@ -132,10 +107,3 @@ def by_row(values, tile):
 @gluon.jit
 def times(tile, factors):
     return tile * by_row(factors, tile)
-
-
-@gluon.jit
-def locate(tile, length, heads, C: gl.constexpr):
-    """(batch, head, first token) of a tile. Neighbours share a head, so that its other side stays in the L2 cache."""
-    per_head = gl.cdiv(length, C.groups * ROWS)
-    return tile // per_head // heads, tile // per_head % heads, tile % per_head * (C.groups * ROWS)

@@ -4,21 +4,25 @@ A tile's sides are powers of two, and the tensor cores take 16 channels at a tim
 64 + 64 + 32, where one tile would take 64 and 256. Channels past the head dim hold zeros.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from attnproc_kernels.attention.common.indexing import head_of
 from attnproc_kernels.attention.mma import tile
 from attnproc_kernels.attention.mma.gluon_private import mma
 
+Pieces = tuple[gl.tensor, ...]
+Held = tuple[gl.tensor | gl.shared_memory_descriptor, ...]
+
 
 class Tokens(NamedTuple):
-    """One head of a tensor in global memory."""
+    """One head of a tensor in global memory, or each channel of a piece of it."""
 
-    start: Any
-    stride: Any
-    count: Any
+    start: gl.tensor  # a pointer to token 0
+    stride: gl.tensor
+    count: gl.tensor
 
 
 @gluon.constexpr_function
@@ -46,7 +50,7 @@ def swizzled(width):
 
 @gluon.jit
 def tokens_of(x, strides, batch, head, length):
-    return Tokens(x + batch * strides.batch + head * strides.head, strides.token, length)
+    return Tokens(head_of(x, strides, batch, head), strides.token, length)
 
 
 @gluon.jit
@@ -56,11 +60,11 @@ def contiguous_tokens(x, batch, head, heads, length, DIM: gl.constexpr):
 
 @gluon.jit
 def channels(tokens, DIM: gl.constexpr, PIECE: gl.constexpr, C: gl.constexpr):
-    """(pointers to token 0, tokens that exist) of each channel of a piece, laid out for 16 bytes a thread."""
+    """The `Tokens` of each channel of a piece, laid out for 16 bytes a thread."""
     WIDTH: gl.constexpr = widths(DIM)[PIECE]
     COALESCED: gl.constexpr = gl.BlockedLayout([1, 8], [256 // WIDTH, WIDTH // 8], [C.warps, 1], [1, 0])
     indices = first_channel(DIM, PIECE) + gl.arange(0, WIDTH, gl.SliceLayout(0, COALESCED))[None, :]
-    return tokens.start + indices, tokens.stride, gl.where(indices < DIM, tokens.count, 0)
+    return Tokens(tokens.start + indices, tokens.stride, gl.where(indices < DIM, tokens.count, 0))
 
 
 @gluon.jit
@@ -76,7 +80,7 @@ def load(tokens, first, DIM: gl.constexpr, C: gl.constexpr):
     """The block's own rows."""
     pieces = ()
     for i in gl.static_range(count(DIM)):
-        pointers, inside = addresses(channels(tokens, DIM, i, C), first, C.rows)
+        pointers, inside = addresses(channels(tokens, DIM, i, C), first, C.held)
         pieces += (gl.load(pointers, inside, 0.0),)
     return pieces
 
@@ -84,14 +88,14 @@ def load(tokens, first, DIM: gl.constexpr, C: gl.constexpr):
 @gluon.jit
 def store(tokens, first, pieces, factor, DIM: gl.constexpr, C: gl.constexpr):
     for i in gl.static_range(len(pieces)):
-        pointers, inside = addresses(channels(tokens, DIM, i, C), first, C.rows)
+        pointers, inside = addresses(channels(tokens, DIM, i, C), first, C.held)
         values = (pieces[i] * factor).to(tokens.start.dtype.element_ty)
         gl.store(pointers, gl.convert_layout(values, pointers.type.layout), inside)
 
 
 @gluon.jit
 def hold(pieces, RESIDENT: gl.constexpr, C: gl.constexpr):
-    """Keep the first RESIDENT pieces in registers, and the rest in shared memory, whence every step reads them."""
+    """Keep the first RESIDENT pieces in registers, and the rest in shared memory for each product to read."""
     held = ()
     for i in gl.static_range(len(pieces)):
         if i < RESIDENT:
@@ -120,7 +124,7 @@ def dot_all(held, streamed, sums, C: gl.constexpr):
 @gluon.jit
 def dot_each(left, right, C: gl.constexpr):
     """rowsum(left * right): each token of one with the same token of the other."""
-    sums = gl.zeros([C.rows], gl.float32, gl.SliceLayout(1, tile.accumulator(C)))
+    sums = gl.zeros([C.held], gl.float32, gl.SliceLayout(1, tile.accumulator(C)))
     for i in gl.static_range(len(left)):
         sums += gl.convert_layout(gl.sum(left[i].to(gl.float32) * right[i].to(gl.float32), 1), sums.type.layout)
     return sums
@@ -135,9 +139,9 @@ def zeros(DIM: gl.constexpr, C: gl.constexpr):
 
 
 @gluon.jit
-def add_weighted(sums, weights, streamed, C: gl.constexpr):
-    """sums + weights @ streamed"""
+def accumulate(acc, left, streamed, C: gl.constexpr):
+    """acc + left @ streamed"""
     added = ()
-    for i in gl.static_range(len(sums)):
-        added += (mma(weights, streamed[i].load(tile.operand(C, 1)), sums[i]),)
+    for i in gl.static_range(len(acc)):
+        added += (mma(left, streamed[i].load(tile.operand(C, 1)), acc[i]),)
     return added

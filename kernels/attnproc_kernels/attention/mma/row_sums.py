@@ -1,11 +1,11 @@
-"""The sum of each query's weights, kept as four shares so that no value crosses threads until the tile ends.
+"""Each row's sum of P, kept as four partial sums so that no value crosses threads until the tile ends.
 
-Under a fixed softmax reference a row's dominant weight is not exactly 1, so rounding it makes an error. That cancels in
-the output only if the sum holds it too. The backward pass rebuilds the weights unrounded, and needs their own sum.
-The tensor cores could do the adding, but on a GeForce card they are what bounds the kernel.
+Under a fixed maximum a row's dominant P is not exactly 1, so rounding it makes an error. That cancels in the output
+only if the sum holds it too. The backward pass recomputes P unrounded, and needs the sum of that. The tensor cores
+could do the adding, but on a GeForce card they are what bounds the kernel.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -15,32 +15,34 @@ from attnproc_kernels.attention.mma.tile import as_operand, by_row, zeros
 
 
 class RowSums(NamedTuple):
-    rounded: Any  # of the weights as the tensor cores see them
-    exact: Any  # The compiler drops this where no statistics are stored.
+    rounded: gl.tensor  # of P as the tensor cores see it
+    exact: gl.tensor  # The compiler drops this where no statistics are stored.
 
 
 @gluon.jit
-def _shares(x):
+def _partial_sums(x):
     return gl.sum(gl.sum(x.reshape([x.shape[0], x.shape[1] // 8, 4, 2]), 3), 1)
 
 
 @gluon.jit
-def _rounded_shares(weights):
-    """Adding in pairs first is cheaper than widening every weight. In fours, its rounding shows on trained inputs."""
-    return _shares(widen(add_halves(weights)))
+def _rounded_partial_sums(rounded):
+    """Adding in pairs first is cheaper than widening every entry. In fours, its rounding shows on trained inputs."""
+    return _partial_sums(widen(add_halves(rounded)))
 
 
 @gluon.jit
 def empty(DTYPE: gl.constexpr, C: gl.constexpr):
-    nothing = zeros(C.step, C)
-    return RowSums(gl.zeros_like(_rounded_shares(as_operand(nothing, DTYPE, C))), gl.zeros_like(_shares(nothing)))
+    nothing = zeros(C.subtile, C)
+    return RowSums(
+        gl.zeros_like(_rounded_partial_sums(as_operand(nothing, DTYPE, C))), gl.zeros_like(_partial_sums(nothing))
+    )
 
 
 @gluon.jit
-def round_and_add(sums, exact, DTYPE: gl.constexpr, C: gl.constexpr):
-    """(the new sums, the weights as an operand)"""
-    weights = as_operand(exact, DTYPE, C)
-    return RowSums(sums.rounded + _rounded_shares(weights), sums.exact + _shares(exact)), weights
+def round_and_add(sums, p, DTYPE: gl.constexpr, C: gl.constexpr):
+    """(the new sums, P as an operand)"""
+    rounded = as_operand(p, DTYPE, C)
+    return RowSums(sums.rounded + _rounded_partial_sums(rounded), sums.exact + _partial_sums(p)), rounded
 
 
 @gluon.jit
@@ -55,5 +57,5 @@ def infinite_from(sums, limit):
 
 
 @gluon.jit
-def total(shares, like):
-    return gl.convert_layout(gl.sum(shares, 1), like.type.layout)
+def total(partial_sums, like):
+    return gl.convert_layout(gl.sum(partial_sums, 1), like.type.layout)

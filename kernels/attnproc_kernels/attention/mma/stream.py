@@ -1,22 +1,22 @@
 """Bring one side's tokens into shared memory, ahead of the products that read them.
 
     start(streams, C)
-    for turn in range(turns):
-        ahead = begin_turn(streams, turn, C)
-        ...  # read view(stream, turn, C)
-        end_turn(streams, turn, ahead, C)
+    for step in range(steps):
+        ahead = begin_step(streams, step, C)
+        ...  # read view(stream, step, C)
+        end_step(streams, step, ahead, C)
     finish(streams, C)
 
-From Ampere on, cp.async fills a ring of `stages` buffers. Turing has no such copy: the next tile waits in registers,
-and lands in the only buffer once every warp has read the last. Past the end lie zeros. Tiles come in their own order,
-unless `visit` is a walk that lists them.
+From Ampere on, cp.async fills `stages` buffers in rotation. Turing has no such copy: the next tile waits in registers,
+and lands in the only buffer once every warp has read the last. Past the end lie zeros. Tiles come from token 0 on,
+or in the order of the `BlockRange` that is given.
 """
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
-from attnproc_kernels.attention.common import block_sparse as walk
+from attnproc_kernels.attention.common.block_range import first_token
 from attnproc_kernels.attention.mma import pieces
 from attnproc_kernels.attention.mma.gluon_private import keep_alive
 from attnproc_kernels.attention.mma.tile import opaque
@@ -26,14 +26,17 @@ barrier = getattr(gl, "barrier", None) or gl.thread_barrier
 async_load = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 
 
+Stream = tuple[tuple[gl.shared_memory_descriptor, pieces.Tokens], ...]
+"""A lane for each piece: (buffers, channels). `streams` are several joined by +, which in Triton drops field names."""
+
+
 @gluon.jit
 def of_tokens(source, DIM: gl.constexpr, C: gl.constexpr):
-    """A stream is a tuple of lanes, one a piece: (buffers, channels). `streams` are several, joined by +."""
     lanes = ()
     for i in gl.static_range(pieces.count(DIM)):
         buffers = gl.allocate_shared_memory(
             source.start.dtype.element_ty,
-            [C.stages, C.columns, pieces.widths(DIM)[i]],
+            [C.stages, C.streamed, pieces.widths(DIM)[i]],
             pieces.swizzled(pieces.widths(DIM)[i]),
         )
         lanes += ((buffers, pieces.channels(source, DIM, i, C)),)
@@ -47,26 +50,22 @@ def of_numbers(starts, count, C: gl.constexpr):
     start = starts[0]
     for i in gl.static_range(1, len(starts)):
         start = gl.where(channel == i, starts[i], start)
-    buffers = gl.allocate_shared_memory(gl.float32, [C.stages, C.columns, 4], gl.SwizzledSharedLayout(1, 1, 1, [0, 1]))
-    return ((buffers, (start, gl.to_tensor(1), gl.where(channel < len(starts), count, 0))),)
+    buffers = gl.allocate_shared_memory(gl.float32, [C.stages, C.streamed, 4], gl.SwizzledSharedLayout(1, 1, 1, [0, 1]))
+    return ((buffers, pieces.Tokens(start, gl.to_tensor(1), gl.where(channel < len(starts), count, 0))),)
 
 
 @gluon.jit
-def first_token(turn, C: gl.constexpr, visit=None):
-    return turn * C.columns if visit is None else walk.first_key(visit, turn, C.columns)
-
-
-@gluon.jit
-def _fetch(streams, turn, C: gl.constexpr, visit):
+def _fetch(streams, step, C: gl.constexpr, blocks):
     """The tile, if it comes through registers."""
-    tiles, first = (), opaque(gl.to_tensor(first_token(turn, C, visit)))
+    first = step * C.streamed if blocks is None else first_token(blocks, step, C.streamed)
+    tiles, first = (), opaque(gl.to_tensor(first))
     for i in gl.static_range(len(streams)):
         buffers, channels = streams[i]
-        pointers, inside = pieces.addresses(channels, first, C.columns)
+        pointers, inside = pieces.addresses(channels, first, C.streamed)
         if C.turing:
             tiles += (gl.load(pointers, inside, 0.0),)
         else:
-            async_load(buffers.index(turn % C.stages), pointers, inside)
+            async_load(buffers.index(step % C.stages), pointers, inside)
     if not C.turing:
         async_copy.commit_group()
     return tiles
@@ -80,16 +79,16 @@ def _land(streams, tiles):
 
 
 @gluon.jit
-def start(streams, C: gl.constexpr, visit=None):
-    for turn in gl.static_range(C.stages):
-        _land(streams, _fetch(streams, turn, C, visit))
+def start(streams, C: gl.constexpr, blocks=None):
+    for step in gl.static_range(C.stages):
+        _land(streams, _fetch(streams, step, C, blocks))
 
 
 @gluon.jit
-def begin_turn(streams, turn, C: gl.constexpr, visit=None):
+def begin_step(streams, step, C: gl.constexpr, blocks=None):
     ahead = ()
     if C.turing:
-        ahead = _fetch(streams, turn + 1, C, visit)
+        ahead = _fetch(streams, step + 1, C, blocks)
     else:
         async_copy.wait_group(C.stages - 1)
     # Left to itself, the compiler puts this before each first read, and so into branches where warps differ.
@@ -98,18 +97,18 @@ def begin_turn(streams, turn, C: gl.constexpr, visit=None):
 
 
 @gluon.jit
-def view(stream, turn, FIRST: gl.constexpr, C: gl.constexpr):
-    """The pieces of one step, from token FIRST of this turn's tile."""
-    return [lane[0].index(turn % C.stages).slice(FIRST, C.step) for lane in stream]
+def view(stream, step, WITHIN: gl.constexpr, C: gl.constexpr):
+    """The pieces of one subtile, from token WITHIN of this step's tile."""
+    return [lane[0].index(step % C.stages).slice(WITHIN, C.subtile) for lane in stream]
 
 
 @gluon.jit
-def end_turn(streams, turn, ahead, C: gl.constexpr, visit=None):
-    """Refill the buffers. With no branch before it, this overlaps the turn's last products."""
+def end_step(streams, step, ahead, C: gl.constexpr, blocks=None):
+    """Refill the buffers. With no branch before it, this overlaps the step's last products."""
     if C.turing:
         _land(streams, ahead)
     else:
-        _fetch(streams, turn + C.stages, C, visit)
+        _fetch(streams, step + C.stages, C, blocks)
 
 
 @gluon.jit

@@ -1,51 +1,27 @@
-"""What the mma kernels share: their arguments, and the register layouts of a block's tiles."""
+"""What the mma kernels share: their configuration, and the register layouts of a block's tiles."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from attnproc_kernels.attention.key_mask import is_whole
-from attnproc_kernels.attention.portable.tile import locate
-from attnproc_kernels.runtime.launch import Strides
+from attnproc_kernels.attention.common import mask_gluon, params
+from attnproc_kernels.attention.common.block_range import first_token
+from attnproc_kernels.attention.common.indexing import locate
 
 
-@dataclass(frozen=True)
-class Config:
+@dataclass(frozen=True, kw_only=True)
+class Config(params.Config):
     """`tuning.Tiles` explains the first five."""
 
-    rows: int
-    columns: int
-    step: int
+    held: int
+    streamed: int
+    subtile: int
     warps: int
     resident: int
     stages: int
-    dim: int
-    v_dim: int
-    masked: bool
     turing: bool
     few_keys: bool
-    lift: float
-    route: int = 0  # where the forward kernel is given routes, that of the heads which it computes
-
-
-class Layout(NamedTuple):
-    """Results are contiguous, so they need no strides."""
-
-    q: Strides
-    k: Strides
-    v: Strides
-    d_out: Strides
-    batch: int
-    heads: int
-    kv_heads: int
-    queries: int
-    keys: int
-    parts: int  # how many blocks share one key tile's queries in the dK/dV launch
-    mask_stride: int  # words of key bits from one sample to the next
-    scale: float
-    exponent: float
 
 
 @gluon.constexpr_function
@@ -67,12 +43,12 @@ def as_operand(tile, DTYPE: gl.constexpr, C: gl.constexpr):
 
 @gluon.jit
 def zeros(COLUMNS: gl.constexpr, C: gl.constexpr):
-    return gl.zeros([C.rows, COLUMNS], gl.float32, accumulator(C))
+    return gl.zeros([C.held, COLUMNS], gl.float32, accumulator(C))
 
 
 @gluon.jit
 def row_indices(first, C: gl.constexpr):
-    return first + gl.arange(0, C.rows, gl.SliceLayout(1, accumulator(C)))
+    return first + gl.arange(0, C.held, gl.SliceLayout(1, accumulator(C)))
 
 
 @gluon.jit
@@ -88,14 +64,23 @@ def opaque(number):
 
 
 @gluon.jit
-def is_whole_turn(words, layout, batch, turn, C: gl.constexpr):
-    """Whether this tile of keys exists, and hides none."""
-    last = (layout.keys - 1) // C.columns
-    return (turn <= last) & is_whole(words, layout, batch, gl.minimum(turn, last) * C.columns, C)
+def own_tile(length, heads, C: gl.constexpr):
+    """This block's `WorkTile`. Ask again after a main loop, which has no registers to keep it in."""
+    return locate(opaque(gl.program_id(0)), length, heads, C.held)
 
 
 @gluon.jit
-def place(length, heads, C: gl.constexpr):
-    """(batch, head, first token) of this block's tile. Ask again after a loop: it has no registers to keep them in."""
-    batch, head, tile = locate(opaque(gl.program_id(0)), gl.cdiv(length, C.rows), heads)
-    return batch, head, tile * C.rows
+def is_full_step(mask, blocks, tile, step, params, C: gl.constexpr):
+    """Whether this step's tile of keys exists, and hides none."""
+    if len(blocks.listed) > 0:
+        return (step < blocks.steps) & ((step > 0) | (blocks.end % C.tile_n == 0))
+    else:
+        last = (blocks.end - blocks.start - 1) // C.tile_n
+        key = first_token(blocks, gl.minimum(step, last), C.tile_n)
+        return (step <= last) & mask_gluon.is_full(mask, blocks, tile, key, params, C)
+
+
+@gluon.jit
+def has_step(blocks, step, C: gl.constexpr):
+    """`step < blocks.steps`, in a form that needs no register for the count of a dense range."""
+    return step < blocks.steps if len(blocks.listed) > 0 else first_token(blocks, step, C.tile_n) < blocks.end

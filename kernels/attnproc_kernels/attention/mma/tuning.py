@@ -1,18 +1,16 @@
 """The mma kernels' tiles, as `python -m benchmarks.search_tiles` prints them. Nothing here needs Gluon."""
 
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from attnproc_kernels.attention.problem import Problem
 
-Launch = Literal["forward", "dq", "dkv"]
-
 
 class Tiles(NamedTuple):
-    rows: int  # the tokens that a block holds: queries, or keys for dK and dV
-    columns: int  # the other side's tokens in one turn, between two barriers
-    step: int  # of those, the ones in one product. Fewer need fewer registers.
+    held: int  # the tokens that a block holds: queries, or keys for dK and dV
+    streamed: int  # the other side's tokens in one step, between two barriers
+    subtile: int  # of those, the ones in one product. Fewer need fewer registers.
     warps: int
     resident: int  # how many of the held pieces stay in registers
 
@@ -22,7 +20,7 @@ Table = dict[str, dict[int, Tiles]]
 
 WIDTHS = (48, 64, 80, 128, 160)
 
-# Searched on an H100 that stood in for sm86, and for sm75. Where the fastest tiles would fail the compile matrix by
+# Searched on an H100 that emulated sm86, and sm75. Where the fastest tiles would fail the compile matrix by
 # spilling, the next ones stand here.
 AMPERE: Table = {
     "forward, float16": {
@@ -121,26 +119,24 @@ TURING: Table = {
 }
 
 # The forward pass on 8-bit q and k, by head dim. All of q then fits the registers.
-ROUNDED = {64: Tiles(128, 64, 32, 4, 1), 128: Tiles(128, 32, 32, 4, 2)}
+INT8 = {64: Tiles(128, 64, 32, 4, 1), 128: Tiles(128, 32, 32, 4, 2)}
 
 TABLES = {75: TURING, 80: AMPERE, 86: AMPERE, 89: AMPERE, 120: AMPERE}
 
 
-def purpose(launch: Launch, problem: Problem) -> str:
+def purpose(kernel: str, problem: Problem) -> str:
     """Problems with one purpose run the same loop."""
     if problem.few_keys:
-        return f"{launch}, few keys"
-    if launch == "forward":
+        return f"{kernel}, few keys"
+    if kernel == "forward":
         return "forward, float16" if problem.dtype == torch.float16 else "forward, bfloat16"
-    return launch
+    return kernel
 
 
-def tiles(problem: Problem, architecture: int) -> dict[Launch, Tiles]:
+def tiles(kernel: str, problem: Problem, architecture: int) -> Tiles:
     width = min(width for width in WIDTHS if width >= max(problem.dim, problem.v_dim))
-    launches: tuple[Launch, ...] = ("forward", "dq", "dkv") if problem.training else ("forward",)
-    chosen = {launch: TABLES[architecture][purpose(launch, problem)][width] for launch in launches}
-    forward = chosen["forward"]
-    if problem.training and problem.dtype == torch.bfloat16 and forward.columns * width >= 4096:
-        # The row sums for the statistics take the registers that so large a turn would need.
-        chosen["forward"] = forward._replace(columns=forward.columns // 2, step=min(forward.step, forward.columns // 2))
-    return chosen
+    found = TABLES[architecture][purpose(kernel, problem)][width]
+    if kernel == "forward" and problem.training and problem.dtype == torch.bfloat16 and found.streamed * width >= 4096:
+        # The row sums for the statistics take the registers that so large a step would need.
+        return found._replace(streamed=found.streamed // 2, subtile=min(found.subtile, found.streamed // 2))
+    return found

@@ -1,64 +1,57 @@
-"""O = softmax(S) V, with a running maximum. A program holds one tile of queries and walks the keys."""
+"""O = softmax(S) V, with the online softmax. A program holds one tile of queries, and the keys stream past it."""
 
 import triton
 import triton.language as tl
 
-from attnproc_kernels.attention.common.softmax import finite_or_zero, normalisers, relative_weights
+from attnproc_kernels.attention.common.block_range import inner_tiles, key_blocks
+from attnproc_kernels.attention.common.indexing import head_of, kv_head_of, locate, log_sum_offset, row_offsets
+from attnproc_kernels.attention.common.mask import apply_mask
+from attnproc_kernels.attention.common.softmax import finite_or_zero, normalisers, rescaling, unnormalised_p
 from attnproc_kernels.attention.portable import pieces
-from attnproc_kernels.attention.portable.tile import (
-    head_of,
-    key_bounds,
-    locate,
-    masked,
-    row_offsets,
-    second_plane,
-)
 from attnproc_kernels.runtime.interpreter import loop
 
 
 @triton.jit
-def _absorb(state, q_tile, k, v, mask, layout, batch, head, rows, start, C: tl.constexpr, EDGE: tl.constexpr):
-    weighted, highest, total = state
-    columns = start + tl.arange(0, C.columns)
-    k_tile = pieces.load(k, layout.k.token, columns, layout.keys, C.dim, C.widths, EDGE)
-    v_tile = pieces.load(v, layout.v.token, columns, layout.keys, C.v_dim, C.v_widths, EDGE)
+def _step(state, q_tile, k, v, mask, batch, head, queries, key, params, C: tl.constexpr, EDGE: tl.constexpr):
+    acc_o, old_max, row_sum = state
+    keys = key + tl.arange(0, C.tile_n)
+    k_tile = pieces.load(k, params.k.token, keys, params.keys, C.dim, C.widths, EDGE)
+    v_tile = pieces.load(v, params.v.token, keys, params.keys, C.v_dim, C.v_widths, EDGE)
     scores = pieces.dot_all(q_tile, k_tile, C.precision)
-    scores = masked(scores, mask, layout, batch, head, rows[:, None], columns[None, :], C, EDGE)
+    scores = apply_mask(scores, mask, batch, head, queries[:, None], keys[None, :], params, C, EDGE)
 
-    new_highest = tl.maximum(highest, tl.max(scores, 1))
-    reference = finite_or_zero(new_highest)
-    shrink = relative_weights(highest, reference, layout.exponent)
-    weights = relative_weights(scores, reference[:, None], layout.exponent, C.lift)
-    weighted = pieces.add_weighted(pieces.times(weighted, shrink[:, None]), weights, v_tile, C.precision)
-    return weighted, new_highest, total * shrink + tl.sum(weights, 1)
+    row_max = tl.maximum(old_max, tl.max(scores, 1))
+    row_ref, row_scale = rescaling(old_max, row_max, params.scale_log2)
+    p = unnormalised_p(scores, row_ref[:, None], params.scale_log2, C.max_offset)
+    acc_o = pieces.accumulate(pieces.times(acc_o, row_scale[:, None]), p, v_tile, C.precision)
+    return acc_o, row_max, row_sum * row_scale + tl.sum(p, 1)
 
 
 @triton.jit
-def portable_forward(q, k, v, mask, out, stats, layout, C: tl.constexpr):
-    batch, head, tile = locate(tl.program_id(0), tl.cdiv(layout.queries, C.rows), layout.heads)
-    kv_head = head // (layout.heads // layout.kv_heads)
-    q, k, v = (
-        head_of(q, layout.q, batch, head),
-        head_of(k, layout.k, batch, kv_head),
-        head_of(v, layout.v, batch, kv_head),
-    )
-    rows = tile * C.rows + tl.arange(0, C.rows)
-    q_tile = pieces.load(q, layout.q.token, rows, layout.queries, C.dim, C.widths, True)
+def portable_forward(q, k, v, out, stats, mask, params, C: tl.constexpr):
+    batch, head, first = locate(tl.program_id(0), params.queries, params.heads, C.tile_m)
+    kv_head = kv_head_of(head, params)
+    q = head_of(q, params.q, batch, head)
+    k, v = head_of(k, params.k, batch, kv_head), head_of(v, params.v, batch, kv_head)
+    queries = first + tl.arange(0, C.tile_m)
+    q_tile = pieces.load(q, params.q.token, queries, params.queries, C.dim, C.widths, True)
 
-    total = tl.zeros([C.rows], tl.float32)
-    state = (pieces.zeros(C.rows, C.v_widths), total - float("inf"), total)
-    whole, end = key_bounds(tile * C.rows, layout, C)
-    for start in loop(0, whole, C.columns):
-        state = _absorb(state, q_tile, k, v, mask, layout, batch, head, rows, start, C, False)
-    for start in loop(whole, end, C.columns, num_stages=1):
-        state = _absorb(state, q_tile, k, v, mask, layout, batch, head, rows, start, C, True)
+    row_sum = tl.zeros([C.tile_m], tl.float32)
+    state = (pieces.zeros(C.tile_m, C.v_widths), row_sum - float("inf"), row_sum)
+    blocks = key_blocks(first, C.tile_m, params, C)
+    inner_start, inner_end = inner_tiles(blocks, C.tile_n, C)
+    for key in loop(blocks.start, inner_start, C.tile_n, num_stages=1):
+        state = _step(state, q_tile, k, v, mask, batch, head, queries, key, params, C, True)
+    for key in loop(inner_start, inner_end, C.tile_n):
+        state = _step(state, q_tile, k, v, mask, batch, head, queries, key, params, C, False)
+    for key in loop(inner_end, blocks.end, C.tile_n, num_stages=1):
+        state = _step(state, q_tile, k, v, mask, batch, head, queries, key, params, C, True)
 
-    weighted, highest, total = state
-    inverse, log_total = normalisers(total, C.lift)
-    pieces.store(
-        out, pieces.times(weighted, inverse[:, None]), batch, head, layout.heads, rows, layout.queries, C.v_dim
-    )
+    acc_o, row_max, row_sum = state
+    inverse, log_sum = normalisers(row_sum, C.max_offset)
+    acc_o = pieces.times(acc_o, inverse[:, None])
+    pieces.store(out, acc_o, batch, head, params.heads, queries, params.queries, C.v_dim)
     if stats is not None:
-        stats += row_offsets(layout, batch, head, rows)
-        tl.store(stats, finite_or_zero(highest), rows < layout.queries)
-        tl.store(stats + second_plane(layout), log_total, rows < layout.queries)
+        stats += row_offsets(batch, head, queries, params)
+        tl.store(stats, finite_or_zero(row_max), queries < params.queries)
+        tl.store(stats + log_sum_offset(params), log_sum, queries < params.queries)

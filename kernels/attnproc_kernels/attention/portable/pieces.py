@@ -6,7 +6,7 @@ A tile's sides are powers of two. Head dim 160 is therefore held as 128 + 32 cha
 import triton
 import triton.language as tl
 
-from attnproc_kernels.attention.portable.tile import load_tokens
+from attnproc_kernels.attention.common.indexing import load_tokens
 from attnproc_kernels.runtime.interpreter import score_dot
 
 
@@ -59,10 +59,10 @@ def dot_each(left, right):
 
 
 @triton.jit
-def add_weighted(sums, weights, pieces, PRECISION: tl.constexpr):
-    """sums + weights @ pieces"""
-    weights = weights.to(pieces[0].dtype)
-    added = (tl.dot(weights, pieces[0], sums[0], input_precision=PRECISION),)
+def accumulate(acc, left, pieces, PRECISION: tl.constexpr):
+    """acc + left @ pieces"""
+    left = left.to(pieces[0].dtype)
+    added = (tl.dot(left, pieces[0], acc[0], input_precision=PRECISION),)
     if len(pieces) > 1:
-        added += (tl.dot(weights, pieces[1], sums[1], input_precision=PRECISION),)
+        added += (tl.dot(left, pieces[1], acc[1], input_precision=PRECISION),)
     return added

@@ -2,19 +2,19 @@
 
 import math
 from collections.abc import Iterator
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import torch
 
+from attnproc_kernels.attention.common.launches import Kernel
 from attnproc_kernels.attention.problem import SM90_MULTIPROCESSORS, Problem
 from attnproc_kernels.runtime.launch import Card
 
-Pass = Literal["forward", "dq", "dkv"]
 _SMALLEST = 16  # tl.dot takes nothing smaller
 
 
 class Tiles(NamedTuple):
-    """A program keeps `held` tokens (queries; keys for dK/dV) and walks the others `streamed` at a time."""
+    """A program holds `held` tokens (queries; keys for dK/dV), and takes the others `streamed` at a time."""
 
     held: int
     streamed: int
@@ -23,7 +23,7 @@ class Tiles(NamedTuple):
 
 
 # By padded head dim, for 16-bit types. For an H100, where these serve what the Hopper kernels do not.
-_SM90: dict[Pass, dict[int, Tiles]] = {
+_SM90: dict[Kernel, dict[int, Tiles]] = {
     "forward": {
         64: Tiles(64, 64, 4, 3),
         128: Tiles(128, 64, 8, 3),
@@ -34,11 +34,15 @@ _SM90: dict[Pass, dict[int, Tiles]] = {
     "dkv": {64: Tiles(64, 64, 4, 3), 128: Tiles(128, 32, 8, 3), 256: Tiles(32, 64, 8, 2), 512: Tiles(16, 32, 4, 2)},
 }
 # For a call that `is_small`, at a padded head dim of 128.
-_SM90_SMALL: dict[Pass, Tiles] = {"forward": Tiles(64, 64, 4, 2), "dq": Tiles(64, 64, 4, 2), "dkv": Tiles(64, 32, 4, 2)}
+_SM90_SMALL: dict[Kernel, Tiles] = {
+    "forward": Tiles(64, 64, 4, 2),
+    "dq": Tiles(64, 64, 4, 2),
+    "dkv": Tiles(64, 32, 4, 2),
+}
 # In two pieces, dK and dV of a head up to 192 wide leave registers for twice the keys.
 _SM90_SPLIT_DKV = Tiles(64, 32, 4, 2)
 # Not measured: sized so that the accumulators stay in registers and the buffers fit 99 KB.
-_OTHERS: dict[Pass, dict[int, Tiles]] = {
+_OTHERS: dict[Kernel, dict[int, Tiles]] = {
     "forward": {
         64: Tiles(128, 64, 4, 2),
         128: Tiles(128, 32, 4, 2),
@@ -49,7 +53,7 @@ _OTHERS: dict[Pass, dict[int, Tiles]] = {
     "dkv": {64: Tiles(64, 32, 4, 2), 128: Tiles(64, 32, 4, 2), 256: Tiles(32, 16, 4, 2), 512: Tiles(16, 16, 4, 2)},
 }
 # Over a prompt's keys a program is bound by latency, so it is small, and many share a multiprocessor.
-_FEW_KEYS: dict[Pass, Tiles] = {"forward": Tiles(64, 32, 4, 2), "dq": Tiles(64, 32, 4, 2), "dkv": Tiles(64, 32, 4, 2)}
+_FEW_KEYS: dict[Kernel, Tiles] = {"forward": Tiles(64, 32, 4, 2), "dq": Tiles(64, 32, 4, 2), "dkv": Tiles(64, 32, 4, 2)}
 # float32 takes three products for each, and twice the room.
 _FLOAT32 = {64: Tiles(64, 32, 4, 2), 128: Tiles(32, 32, 4, 1), 256: Tiles(16, 16, 4, 1), 512: Tiles(16, 16, 8, 1)}
 # The interpreter's time goes by the number of tiles. Unequal sides expose mixed-up indices.
@@ -76,12 +80,12 @@ def is_small(problem: Problem, q_shape: torch.Size, v_shape: torch.Size) -> bool
     return dim > 64 and not problem.few_keys and batch * heads * math.ceil(queries / 128) <= 2 * SM90_MULTIPROCESSORS
 
 
-def candidates(step: Pass, problem: Problem, card: Card, small: bool) -> Iterator[Tiles]:
+def candidates(kernel: Kernel, problem: Problem, card: Card, small: bool) -> Iterator[Tiles]:
     """The preferred tiles, then ever smaller ones for a card on which those do not fit."""
-    tiles = _preferred(step, problem, card, small)
+    tiles = _preferred(kernel, problem, card, small)
     on_amd = card.target is not None and card.target.backend == "hip"
-    if on_amd and step == "dkv" and problem.mask_by_query and problem.mask_dtype == torch.bool:
-        # In the last turn of a pipelined loop, Triton 3.9 asks shared memory for a tile of single bits, and fails.
+    if on_amd and kernel == "dkv" and problem.mask_by_query and problem.mask_dtype == torch.bool:
+        # In the last step of a pipelined loop, Triton 3.9 asks shared memory for a tile of single bits, and fails.
         tiles = tiles._replace(stages=1)
     while True:
         yield tiles
@@ -97,18 +101,18 @@ def candidates(step: Pass, problem: Problem, card: Card, small: bool) -> Iterato
             return
 
 
-def _preferred(step: Pass, problem: Problem, card: Card, small: bool) -> Tiles:
+def _preferred(kernel: Kernel, problem: Problem, card: Card, small: bool) -> Tiles:
     width = max(64, padded(problem.dim), padded(problem.v_dim))
     if card.target is None:
         return _INTERPRETED
     if problem.dtype == torch.float32:
         return _FLOAT32[width]
     if problem.few_keys and width <= 256:
-        return _FEW_KEYS[step]
+        return _FEW_KEYS[kernel]
     if card.target.arch != 90:
-        return _OTHERS[step][width]
+        return _OTHERS[kernel][width]
     if small and width == 128:
-        return _SM90_SMALL[step]
-    if step == "dkv" and 128 < max(problem.dim, problem.v_dim) <= 192 and not small:
+        return _SM90_SMALL[kernel]
+    if kernel == "dkv" and 128 < max(problem.dim, problem.v_dim) <= 192 and not small:
         return _SM90_SPLIT_DKV
-    return _SM90[step][width]
+    return _SM90[kernel][width]

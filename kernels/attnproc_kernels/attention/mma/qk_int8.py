@@ -1,4 +1,4 @@
-"""Scores from 8-bit q and k, at twice the tensor cores' rate. `tolerance/quantisation.py` defines them, and rounds k."""
+"""Scores from 8-bit q and k, at twice the tensor cores' rate. `tolerance/quantisation.py` defines them."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -18,8 +18,8 @@ def _operand(config, side):
 
 
 @gluon.jit
-def round_queries(q, units, C: gl.constexpr):
-    """(q's pieces as operands, each row's step)"""
+def quantise_queries(q, units, C: gl.constexpr):
+    """(q's pieces as operands, each row's scale)"""
     scaled = ()
     for i in gl.static_range(len(q)):
         channels = pieces.first_channel(C.dim, i) + gl.arange(0, q[i].shape[1], gl.SliceLayout(0, q[i].type.layout))
@@ -27,9 +27,9 @@ def round_queries(q, units, C: gl.constexpr):
     largest = gl.abs(scaled[0])
     for i in gl.static_range(1, len(q)):
         largest = gl.maximum(largest, gl.abs(scaled[i]))
-    steps = step_of(gl.max(largest, 1))
-    held = [gl.convert_layout(to_int8(x * (1 / steps)[:, None]), _operand(C, 0)) for x in scaled]
-    return held, gl.convert_layout(steps, gl.SliceLayout(1, accumulator(C)))
+    scales = step_of(gl.max(largest, 1))
+    held = [gl.convert_layout(to_int8(x * (1 / scales)[:, None]), _operand(C, 0)) for x in scaled]
+    return held, gl.convert_layout(scales, gl.SliceLayout(1, accumulator(C)))
 
 
 @gluon.jit
@@ -37,15 +37,15 @@ def stream_of(k8, count, C: gl.constexpr):
     """As `stream.of_tokens`, of a contiguous head. It is one lane, since 128 channels are one line of the cache."""
     SWIZZLED: gl.constexpr = gl.SwizzledSharedLayout(16, 128 // C.dim, C.dim // 16, [1, 0])
     COALESCED: gl.constexpr = gl.BlockedLayout([1, 16], [512 // C.dim, C.dim // 16], [C.warps, 1], [1, 0])
-    buffers = gl.allocate_shared_memory(gl.int8, [C.stages, C.columns, C.dim], SWIZZLED)
+    buffers = gl.allocate_shared_memory(gl.int8, [C.stages, C.streamed, C.dim], SWIZZLED)
     channels = gl.arange(0, C.dim, gl.SliceLayout(0, COALESCED))[None, :]
-    return ((buffers, (k8 + channels, gl.to_tensor(C.dim), count)),)
+    return ((buffers, pieces.Tokens(k8 + channels, gl.to_tensor(C.dim), count)),)
 
 
 @gluon.jit
 def dot_all(held, streamed, C: gl.constexpr):
     """ORIGIN + held @ streamed^T"""
-    sums = gl.full([C.rows, C.step], ORIGIN, gl.float32, accumulator(C)).to(gl.int32, bitcast=True)
+    sums = gl.full([C.held, C.subtile], ORIGIN, gl.float32, accumulator(C)).to(gl.int32, bitcast=True)
     for i in gl.static_range(len(held)):
         keys = streamed[0].slice(pieces.first_channel(C.dim, i), held[i].shape[1], 1)
         sums = mma(held[i], keys.permute((1, 0)).load(_operand(C, 1)), sums)

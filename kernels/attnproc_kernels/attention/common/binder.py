@@ -1,0 +1,71 @@
+"""A forward and a backward pass, of any families, as `problem.Kernels`.
+
+The binder allocates the results and packs the mask. A family supplies only its launches, which take
+
+    forward    q, k, v, out, stats, mask, [lists, routes, grid]
+    backward   q, k, v, d_out, out, stats, dq, dk, dv, mask
+"""
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from attnproc_kernels.attention.common import block_mask
+from attnproc_kernels.attention.common.mask import MaskKind
+from attnproc_kernels.attention.common.params import Inputs
+from attnproc_kernels.attention.problem import Backward, Forward, Problem
+from attnproc_kernels.runtime.launch import Variant, allocator
+
+Launch = Callable[..., None]
+
+
+class Pass(NamedTuple):
+    """One family's compiled kernels for one pass of one problem."""
+
+    variants: Mapping[str, Variant]
+    mask: MaskKind
+    bind: Callable[[Inputs], Launch]
+
+
+class Binder:
+    def __init__(self, problem: Problem, forward: Pass, backward: Pass | None = None) -> None:
+        self.problem, self.forward, self.backward = problem, forward, backward
+
+    @property
+    def variants(self) -> dict[str, Variant]:
+        """All that a call can launch."""
+        found: dict[str, Variant] = {}
+        for each in filter(None, (self.forward, self.backward)):
+            found |= {**each.variants, **block_mask.variants(each.mask)}
+        return found
+
+    def bind_forward(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) -> Forward:
+        inputs, (batch, queries, heads, _), training = Inputs(q, k, v, mask, scale), q.shape, self.problem.training
+        launch, pack = self.forward.bind(inputs), block_mask.bind(self.forward.mask, inputs)
+        new_out = allocator(q, (batch, queries, heads, v.shape[3]))
+
+        def forward(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
+            out = new_out(q)
+            stats = q.new_empty((2, batch, heads, queries), dtype=torch.float32) if training else None
+            launch(q, k, v, out, stats, *pack(mask))
+            return out, stats
+
+        return forward
+
+    def bind_backward(
+        self, d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float
+    ) -> Backward:
+        assert self.backward is not None, "a problem that trains gets both passes"
+        inputs = Inputs(q, k, v, mask, scale, d_out)
+        launch, pack = self.backward.bind(inputs), block_mask.bind(self.backward.mask, inputs)
+
+        def backward(
+            d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, out: Tensor, stats: Tensor
+        ) -> tuple[Tensor, Tensor, Tensor]:
+            dq, dk, dv = q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
+            launch(q, k, v, d_out, out, stats, dq, dk, dv, *pack(mask))
+            return dq, dk, dv
+
+        return backward

@@ -1,0 +1,151 @@
+"""Pack a mask tensor into a block mask, so that a kernel reads its entries only in partial tiles.
+
+A plane is what one or more heads share. It is cut into strips of TILE queries, or is one strip if the mask is the same
+for all queries, and each strip into tiles of TILE keys. Keys past the end count as hidden. One buffer holds:
+
+    entries  [planes, queries, keys rounded up to tiles]. A bool mask's are bits, in words of 32. A bias keeps its
+             dtype, and only its partial tiles are written
+    levels   [planes, strips, tiles]: the word or the bias that all of a tile's entries have. So a full tile of bits has
+             -1 and an empty one 0. A partial tile has any other word, or a bias of NaN
+
+Where `MaskKind.listed`, each strip also gets a block-sparse list that leaves out its empty tiles. `mask_gluon` reads
+all of this.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from attnproc_kernels.attention.common import block_sparse
+from attnproc_kernels.attention.common.mask import MaskKind
+from attnproc_kernels.attention.common.params import Inputs, Params
+from attnproc_kernels.attention.problem import MOST_SPANS
+from attnproc_kernels.runtime.interpreter import loop
+from attnproc_kernels.runtime.launch import Pointer, Variant
+
+TILE = tl.constexpr(128)
+WORDS = tl.constexpr(TILE.value // 32)
+
+Pack = Callable[[Any], tuple[Tensor | None, ...]]
+"""From a call's mask to what its kernel takes: the mask or its buffer, and then the lists if there are any."""
+
+
+@dataclass(frozen=True)
+class _Config:
+    rows: int  # of a strip
+    biased: bool
+    most_spans: int = MOST_SPANS
+
+
+@triton.jit
+def row_length(params, BIASED: tl.constexpr):
+    """Of one query's entries."""
+    return tl.cdiv(params.keys, TILE) * (TILE if BIASED else WORDS)
+
+
+@triton.jit
+def levels_of(packed, params, BIASED: tl.constexpr):
+    shape = params.mask_shape
+    return packed + tl.cast(shape.batch * shape.heads * shape.queries, tl.int64) * row_length(params, BIASED)
+
+
+@triton.jit
+def _common_value(entries, otherwise):
+    highest = tl.max(entries)
+    return tl.where(tl.min((entries == highest).to(tl.int32)) != 0, highest, otherwise)
+
+
+@triton.jit
+def pack_tiles(mask, packed, params, C: tl.constexpr):
+    shape = params.mask_shape
+    tiles, strips = tl.cdiv(params.keys, TILE), tl.cdiv(shape.queries, C.rows)
+    tile, first_row = tl.program_id(0) % tiles, tl.program_id(0) // tiles % strips * C.rows
+    plane = (tl.program_id(0) // tiles // strips).to(tl.int64)
+    # In one dimension. In two, with neither stride known, Triton would lay a warp across the rows.
+    index = tl.arange(0, C.rows * TILE)
+    # The last row is repeated past the end, where other values would make a tile partial.
+    rows, columns = tl.minimum(first_row + index // TILE, shape.queries - 1), index % TILE
+    mask += plane // shape.heads * params.mask.batch + plane % shape.heads * params.mask.head
+    mask += rows * params.mask.query
+
+    if C.biased:
+        # Of 32 columns of a product, a thread holds 2 in every 8. Stored side by side, they take it one load.
+        keys = tile * TILE + (columns & ~30 | columns << 2 & 24 | columns >> 2 & 6)
+        biases = tl.load(mask + keys * params.mask.key, keys < params.keys, float("-inf"))
+        level = _common_value(biases.to(tl.float32), float("nan"))
+        if level != level:
+            tl.store(packed + ((plane * shape.queries + rows) * tiles + tile) * TILE + columns, biases)
+    else:
+        keys = tile * TILE + columns
+        bits = tl.load(mask + keys * params.mask.key, keys < params.keys, 0).to(tl.int32) << (columns & 31)
+        words, index = tl.sum(bits.reshape([C.rows * WORDS, 32]), 1), tl.arange(0, C.rows * WORDS)
+        level, rows = _common_value(words, 1), first_row + index // WORDS
+        entries = packed + ((plane * shape.queries + rows) * tiles + tile) * WORDS
+        tl.store(entries + index % WORDS, words, rows < shape.queries)
+    tl.store(levels_of(packed, params, C.biased) + tl.program_id(0), level)
+
+
+@triton.jit
+def list_tiles(packed, lists, params, C: tl.constexpr):
+    EMPTY: tl.constexpr = float("-inf") if C.biased else 0
+    tiles, spans = tl.cdiv(params.keys, TILE), tl.arange(0, C.most_spans)
+    levels = levels_of(packed, params, C.biased) + tl.program_id(0).to(tl.int64) * tiles
+    tiles_a_span = 1
+    while tiles_a_span * C.most_spans < tiles:
+        tiles_a_span *= 2
+    is_seen = spans < 0
+    for within in loop(0, tiles_a_span):
+        tile = spans * tiles_a_span + within
+        is_seen |= tl.load(levels + tile, tile < tiles, EMPTY) != EMPTY
+    # A list cannot be empty, so a strip that sees nothing visits the first span.
+    last, span = tl.max(tl.where(is_seen, spans, 0)), tiles_a_span * TILE
+    keys = tl.minimum(params.keys, (last + 1) * span)
+    block_sparse.write(lists, tl.program_id(0), is_seen | (spans == last), keys, span)
+
+
+def pointer(kind: MaskKind) -> Pointer | None:
+    """The type of a kernel's `mask` argument."""
+    if kind.dtype is None:
+        return None
+    if not kind.packed:
+        return Pointer(kind.dtype, kind.vector)
+    dtype = kind.dtype if kind.biased else torch.int32
+    return Pointer(dtype, 16 // dtype.itemsize)
+
+
+def variants(kind: MaskKind) -> dict[str, Variant]:
+    if kind.dtype is None or not kind.packed:
+        return {}
+    config, warps = (_Config(TILE.value, kind.biased), 16) if kind.by_query else (_Config(1, kind.biased), 1)
+    found = {"pack": Variant(pack_tiles, (Pointer(kind.dtype), pointer(kind)), Params, config, warps=warps)}
+    if kind.listed:
+        found["list"] = Variant(list_tiles, (pointer(kind), block_sparse.LISTS), Params, config)
+    return found
+
+
+def bind(kind: MaskKind, inputs: Inputs) -> Pack:
+    if not (kernels := variants(kind)):
+        return lambda mask: (mask,)
+    params, device = Params.of(inputs, TILE.value, TILE.value), inputs.q.device
+    (batch, heads, rows), tiles = params.mask_shape, triton.cdiv(params.keys, TILE.value)
+    strips = batch * heads * triton.cdiv(rows, TILE.value)
+    launch_pack = kernels["pack"].bind(device, strips * tiles, params)
+    launch_list = kernels["list"].bind(device, strips, params) if kind.listed else None
+    dtype, per_tile = (kind.dtype, TILE.value) if kind.biased else (torch.int32, WORDS.value)
+    size = (batch * heads * rows * per_tile + strips) * tiles
+
+    def pack(mask: Tensor) -> tuple[Tensor, ...]:
+        packed = mask.new_empty(size, dtype=dtype)
+        launch_pack(mask, packed)
+        if launch_list is None:
+            return (packed,)
+        lists = mask.new_empty((strips, block_sparse.LIST_LENGTH.value), dtype=torch.int32)
+        launch_list(packed, lists)
+        return packed, lists
+
+    return pack

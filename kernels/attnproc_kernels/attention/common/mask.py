@@ -1,0 +1,125 @@
+"""The kinds of mask, and what they do to a tile of scores.
+
+A call can hide keys in two ways, and may use both:
+
+    by position   Each query sees one band of keys. `keys_seen_by` and `queries_seeing` define it. From them every main
+                  loop learns which tiles to skip and which to mask, so a new band needs no change outside this file.
+    by a tensor   A bool mask, or a bias. A kernel reads it in place, or as `block_mask` has packed it.
+
+Indices of queries and keys arrive shaped to broadcast against the tile, so it may lie either way round.
+"""
+
+from dataclasses import dataclass
+
+import torch
+import triton
+import triton.language as tl
+
+from attnproc_kernels.attention.problem import Problem
+
+
+@dataclass(frozen=True)
+class MaskKind:
+    """All that a kernel knows of the mask when it compiles."""
+
+    causal: bool
+    prescaled: bool  # as `problem.is_prescaled` defines it
+    dtype: torch.dtype | None  # of the tensor, if there is one
+    by_query: bool  # whether the tensor may vary along the queries
+    by_key: bool
+    packed: bool
+    vector: int  # entries in one load, where the tensor is read in place
+
+    @classmethod
+    def of(cls, problem: Problem, packs: bool) -> "MaskKind":
+        """`packs` is a family's preference. A mask with one entry for each query has nothing to pack."""
+        by_key = problem.mask_dtype is not None and not problem.mask_by_query_alone
+        return cls(
+            causal=problem.causal,
+            prescaled=problem.prescaled,
+            dtype=problem.mask_dtype,
+            by_query=problem.mask_by_query,
+            by_key=by_key,
+            packed=packs and by_key,
+            vector=1 if packs else problem.mask_vector,
+        )
+
+    @property
+    def banded(self) -> bool:
+        return self.causal
+
+    @property
+    def biased(self) -> bool:
+        return self.dtype not in (None, torch.bool)
+
+    @property
+    def in_place(self) -> bool:
+        return self.dtype is not None and not self.packed
+
+    @property
+    def listed(self) -> bool:
+        """Whether each tile of queries gets a block-sparse list. A mask that is the same for all hides few tiles."""
+        return self.packed and self.by_query
+
+
+@triton.jit
+def keys_seen_by(query, params, C: tl.constexpr):
+    """(first, end) of a query's band. Neither may fall as the query rises."""
+    first, end = 0, params.keys
+    if C.mask.causal:
+        end = tl.minimum(end, query + 1)
+    return first, end
+
+
+@triton.jit
+def queries_seeing(key, params, C: tl.constexpr):
+    """(first, end) of the queries whose bands hold a key."""
+    first, end = 0, params.queries
+    if C.mask.causal:
+        first = key
+    return first, end
+
+
+@triton.jit
+def apply_band(scores, queries, keys, params, C: tl.constexpr):
+    """-inf outside each query's band, and so past the last key too."""
+    first, end = keys_seen_by(queries, params, C)
+    is_seen = keys < end
+    if C.mask.banded:
+        is_seen &= keys >= first
+    return tl.where(is_seen, scores, float("-inf"))
+
+
+@triton.jit
+def _in_vectors(entries, C: tl.constexpr):
+    """The same number, in a form that tells the compiler what divides it."""
+    return entries // C.mask.vector * C.mask.vector
+
+
+@triton.jit
+def apply_in_place(scores, mask, batch, head, queries, keys, params, C: tl.constexpr):
+    """Apply a mask tensor from where it lies. A bias is added even if a query's keys share it, as it can round them."""
+    pointers, inside = mask + _in_vectors(batch * params.mask.batch + head * params.mask.head, C), True
+    if C.mask.by_key:
+        pointers += keys if C.mask.vector > 1 else keys.to(tl.int64) * params.mask.key
+        inside = keys < _in_vectors(params.keys, C)
+    if C.mask.by_query:
+        pointers += queries.to(tl.int64) * _in_vectors(params.mask.query, C)
+        inside &= queries < params.queries
+    entries = tl.load(pointers, inside, 0)
+    if C.mask.biased:
+        return tl.fma(scores, params.scale, entries.to(tl.float32))
+    else:
+        return tl.where(entries, scores, float("-inf"))
+
+
+@triton.jit
+def apply_mask(scores, mask, batch, head, queries, keys, params, C: tl.constexpr, EDGE: tl.constexpr):
+    """From q.k to the scores that the softmax sees. Only an EDGE tile can reach outside a band or past the last key."""
+    if C.mask.prescaled and not C.mask.biased:
+        scores *= params.scale
+    if C.mask.in_place:
+        scores = apply_in_place(scores, mask, batch, head, queries, keys, params, C)
+    if EDGE:
+        scores = apply_band(scores, queries, keys, params, C)
+    return scores

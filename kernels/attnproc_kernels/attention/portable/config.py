@@ -1,0 +1,14 @@
+"""What the portable kernels are compiled for."""
+
+from dataclasses import dataclass
+
+from attnproc_kernels.attention.common import params
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config(params.Config):
+    """Head dims are padded with zeros to the widths of their `pieces`."""
+
+    widths: tuple[int, int]
+    v_widths: tuple[int, int]
+    precision: str
