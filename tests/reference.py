@@ -65,11 +65,11 @@ class Case:
 
 
 def on(*targets):
-    """The Hopper kernels run once for each tiling, whatever the shape would get. Brief tiles treat dtypes alike."""
+    """The Hopper kernels run once for each tiling, whatever the shape would get. short_kv treats dtypes alike."""
     values = []
     for target in targets:
         if target.backend == "hopper":
-            for tiling in ("plain", "tall", "brief")[: 3 if target.dtype == torch.bfloat16 else 2]:
+            for tiling in ("m128", "m192", "short_kv")[: 3 if target.dtype == torch.bfloat16 else 2]:
                 marks = [pytest.mark.hopper, pytest.mark.tiling(tiling)]
                 values.append(pytest.param(target, id=f"{target}-{tiling}", marks=marks))
         else:
@@ -101,8 +101,8 @@ def out_of_scope(case):
         is_biased = case.mask is not None and case.mask.dtype != torch.bool
         if max(dim, v_dim) > widest or dim % 8 or v_dim % 8:
             return f"these kernels take head dims that are multiples of 8, up to {widest}"
-        if case.causal or (case.scale is not None and case.scale <= 0 and not is_biased):
-            return "these kernels take neither causal attention nor a scale of zero or less"
+        if case.scale is not None and case.scale <= 0 and not is_biased:
+            return "these kernels take no scale of zero or less"
         if case.backend == "mma" and case.mask is not None and (is_biased or math.prod(case.mask.shape[-3:-1]) > 1):
             return "these kernels take only bool key masks"
     return None
@@ -168,7 +168,7 @@ def check(case, results=None, oracle=torch.float64):
     results = results or run(case)
     dtype = case.q.dtype
     exact, usual = stock(case.but(grads=("q", "k", "v", *set(case.grads) & {"mask"})), oracle), stock(case, dtype)
-    # MATH rounds once, at the end, and may be exact by luck. A fused kernel also rounds the weights and dS, and in
+    # MATH rounds once, at the end, and may be exact by luck. A fused kernel also rounds P and dS, and in
     # float32 it has an approximate exp2. So allow one rounding of the terms that are summed as well.
     rounding = max(torch.finfo(dtype).eps, 2**-20)
     terms = _terms(case, exact)

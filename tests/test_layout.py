@@ -30,6 +30,7 @@ PARTS = [
     "attnproc_kernels",
 ]
 OPERATIONS = ("attention", "prologue", "swiglu")
+FAMILIES = ("hopper", "mma", "portable")
 NAMED_TUPLE_METHODS = {"_asdict", "_fields", "_make", "_replace"}
 
 
@@ -78,6 +79,33 @@ def test_no_operation_imports_another_and_no_runtime_imports_any(importer):
     forbidden = [package for name in OPERATIONS if name != importer for package in packages(name)]
     assert own
     assert [(m, imported) for m in own for imported in imports(m) if any(is_in(imported, p) for p in forbidden)] == []
+
+
+def in_attention(module, *parts):
+    return any(is_in(module, f"attnproc_kernels.attention.{part}") for part in parts)
+
+
+@pytest.mark.parametrize("importer", [*FAMILIES, "common", "tolerance", "problem"])
+def test_no_family_of_kernels_is_imported_by_another_or_by_what_they_share(importer):
+    own = [module for module in SOURCES if in_attention(module, importer)]
+    forbidden = {*FAMILIES, *["tolerance"] * (importer in ("common", "problem"))} - {importer}
+    assert own
+    assert [(m, imported) for m in own for imported in imports(m) if in_attention(imported, *forbidden)] == []
+
+
+def test_attention_has_no_part_that_the_rule_above_leaves_out():
+    parts = {module.split(".")[2] for module in SOURCES if is_in(module, "attnproc_kernels.attention")}
+    assert parts == {*FAMILIES, "common", "tolerance", "problem", "__init__"}
+
+
+def test_the_portable_kernels_need_no_gluon():
+    reached, new = set(), {module for module in SOURCES if in_attention(module, "portable")}
+    while new:
+        reached |= new
+        new = {imported for module in new for imported in imports(module)} - reached
+    statements = [(m, node) for m in reached for node in SOURCES[m].body if isinstance(node, ast.ImportFrom)]
+    assert "attnproc_kernels.attention.common.mask" in reached
+    assert [module for module, node in statements if node.module.startswith("triton.experimental")] == []
 
 
 def test_every_operation_has_the_same_parts():

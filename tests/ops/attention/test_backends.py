@@ -16,8 +16,8 @@ from attnproc.ops.attention import arguments, backends
 from attnproc.runtime import choosing
 from attnproc.settings import BACKEND_NAMES
 from attnproc_kernels.attention.hopper import tuning as hopper_tuning
+from attnproc_kernels.attention.portable import passes as portable
 from attnproc_kernels.attention.portable import tuning
-from attnproc_kernels.attention.portable.kernels import PortableKernels
 from attnproc_kernels.attention.problem import Problem
 from attnproc_kernels.runtime import DoesNotFit, cards, interpreter, launch, targets
 from attnproc_kernels.runtime.launch import Card, Variant
@@ -104,23 +104,23 @@ def test_a_backward_pass_that_cannot_fit_is_refused_before_the_forward_pass(monk
 
 
 def test_smaller_tiles_are_tried_before_giving_up(monkeypatch):
-    monkeypatch.setattr(Variant, "shared_memory", lambda self, card: self.config.rows * self.config.columns)
+    monkeypatch.setattr(Variant, "shared_memory", lambda self, card: self.config.tile_m * self.config.tile_n)
     problem, target = Problem(torch.float16, 64, 64), Card.of(torch.empty(0, device=DEVICE).device).target
-    config = PortableKernels(problem, Card(target, 16 * 32, 1)).variants["forward"].config
-    assert config.rows * config.columns == 16 * 32
+    config = portable.forward(problem, Card(target, 16 * 32, 1)).variants["forward"].config
+    assert config.tile_m * config.tile_n == 16 * 32
     with pytest.raises(DoesNotFit, match="needs 256 bytes.*has 255"):
-        PortableKernels(problem, Card(target, 255, 1))
+        portable.forward(problem, Card(target, 255, 1))
 
 
 def test_tiles_must_fit_a_b200s_tensor_memory_too(monkeypatch):
     def compile_with(columns_a_row):
         def fake(variant, target):
-            return SimpleNamespace(metadata=SimpleNamespace(shared=0, tmem_size=variant.config.rows * columns_a_row))
+            return SimpleNamespace(metadata=SimpleNamespace(shared=0, tmem_size=variant.config.tile_m * columns_a_row))
 
         monkeypatch.setattr(Variant, "compile", fake)
-        return PortableKernels(Problem(torch.float16, 64, 64), Card(launch.GPUTarget("cuda", 100, 32), 2**18, 148))
+        return portable.forward(Problem(torch.float16, 64, 64), Card(launch.GPUTarget("cuda", 100, 32), 2**18, 148))
 
-    assert [compile_with(columns).variants["forward"].config.rows for columns in (4, 16)] == [128, 32]
+    assert [compile_with(columns).variants["forward"].config.tile_m for columns in (4, 16)] == [128, 32]
     with pytest.raises(DoesNotFit, match="needs 1,024 columns of tensor memory.*has 512"):
         compile_with(64)
 
@@ -144,24 +144,24 @@ def test_a_card_that_triton_cannot_compile_for_costs_one_line(no_emulation, monk
 
 @pytest.mark.parametrize(
     ("spills", "chosen"),
-    [((100, 0, 0), "tall"), ((330, 24, 0), "plain"), ((330, 200, 0), "brief"), ((330, 200, 250), "plain")],
+    [((100, 0, 0), "m192"), ((330, 24, 0), "m128"), ((330, 200, 0), "short_kv"), ((330, 200, 250), "m128")],
 )
 def test_a_tiling_that_spills_heavily_gives_way_to_the_next(monkeypatch, spills, chosen):
-    by_tiling = dict(zip(hopper_tuning.tilings_from("tall"), spills, strict=True))
+    by_tiling = dict(zip(hopper_tuning.tilings_from("m192"), spills, strict=True))
     monkeypatch.setattr(Variant, "local_memory", lambda variant, card: by_tiling[variant.config])
     variants = (Variant(None, (), tuple, tiling) for tiling in by_tiling)
     assert launch.first_unspilled(variants, Card(None, 2**20, 132)).config == chosen
 
 
 @pytest.mark.hopper
-@pytest.mark.tiling("tall")
+@pytest.mark.tiling("m192")
 def test_the_driver_shows_a_kernel_that_spills(monkeypatch):
-    """Three consumers have no registers for 128 keys a turn beside a head of 128."""
-    tiles, crowded = hopper_tuning.forward_tiles, hopper_tuning.Tiles(groups=3, columns=128, stages=2, held_stages=1)
-    monkeypatch.setattr(hopper_tuning, "forward_tiles", lambda *key: crowded if key[1] == "tall" else tiles(*key))
+    """Three consumers have no registers for 128 keys a step beside a head of 128."""
+    tiles, crowded = hopper_tuning.forward_tiles, hopper_tuning.Tiles(consumers=3, tile_n=128, stages=2, held_stages=1)
+    monkeypatch.setattr(hopper_tuning, "forward_tiles", lambda *key: crowded if key[1] == "m192" else tiles(*key))
     check(Target("hopper", torch.bfloat16).case(dim=128, grads=()))
     (kernels,) = choosing._kernels.values()
-    assert kernels.variants["forward"].config.groups == 2
+    assert kernels.variants["forward"].config.consumers == 2
 
 
 @pytest.mark.gpu
@@ -174,7 +174,7 @@ def test_the_tiles_of_a_99_kb_card_are_right(monkeypatch, dtype, dim, keys):
     small = Card(launch.GPUTarget("cuda", 86, 32), 99 * 1024, here.multiprocessors)
     problem = Problem.of(case.q, case.v, None, False, 1.0, training=True)
     try:
-        chosen = PortableKernels(problem, small).variants
+        chosen = {**portable.forward(problem, small).variants, **portable.backward(problem, small).variants}
     except DoesNotFit:
         assert dtype == torch.float32 and dim > 256
         return
@@ -183,7 +183,7 @@ def test_the_tiles_of_a_99_kb_card_are_right(monkeypatch, dtype, dim, keys):
     check(case)
     # Hopper's wgmma keeps more in shared memory, so the budget alone can lead to other tiles than the 3090's.
     dispatch.forget()
-    monkeypatch.setattr(PortableKernels, "_candidates", lambda self, step: [chosen[step]])
+    monkeypatch.setattr(portable, "_candidates", lambda kernel, *_: [chosen[kernel]])
     monkeypatch.setattr(Card, "of", lambda device: here)
     check(case)
 
@@ -209,33 +209,52 @@ def call_of(batch, heads, queries, keys, dim, mask=None, training=False):
 @pytest.mark.parametrize(
     ("sizes", "expected"),
     [
-        ((2, 48, 17776, 17776, 64), "tall"),  # CogVideoX: many waves
-        ((2, 24, 333, 4429, 64), "tall"),  # SD3's text: one wave instead of two
-        ((2, 10, 4096, 4096, 64), "plain"),  # SDXL: a fourth tall wave would be a third full
-        ((1, 24, 4608, 4608, 128), "plain"),  # Flux
-        ((2, 48, 17776, 17776, 64, "keys"), "plain"),
-        ((2, 12, 4360, 4360, 256), "plain"),  # AuraFlow
-        ((2, 16, 4096, 4096, 72), "tall"),  # PixArt
-        ((2, 8, 1024, 1024, 80), "plain"),  # SD 1.5: one wave either way
-        ((2, 32, 6144, 126, 64), "brief"),  # LTX-2's video over its audio
-        ((2, 32, 7392, 128, 64, "keys"), "plain"),  # LTX's over its prompt
-        ((2, 16, 4096, 300, 72, "keys"), "brief"),  # PixArt's
-        ((21, 40, 3600, 5, 128), "brief"),  # Wan Animate's over a face
+        ((2, 48, 17776, 17776, 64), "m192"),  # CogVideoX: many waves
+        ((2, 24, 333, 4429, 64), "m192"),  # SD3's text: one wave instead of two
+        ((2, 10, 4096, 4096, 64), "m128"),  # SDXL: a fourth wave of m192 would be a third full
+        ((1, 24, 4608, 4608, 128), "m128"),  # Flux
+        ((2, 48, 17776, 17776, 64, "keys"), "m128"),
+        ((2, 12, 4360, 4360, 256), "m128"),  # AuraFlow
+        ((2, 16, 4096, 4096, 72), "m192"),  # PixArt
+        ((2, 8, 1024, 1024, 80), "m128"),  # SD 1.5: one wave either way
+        ((2, 32, 6144, 126, 64), "short_kv"),  # LTX-2's video over its audio
+        ((2, 32, 7392, 128, 64, "keys"), "m128"),  # LTX's over its prompt
+        ((2, 16, 4096, 300, 72, "keys"), "short_kv"),  # PixArt's
+        ((21, 40, 3600, 5, 128), "short_kv"),  # Wan Animate's over a face
         ((2, 20, 1024, 77, 64), "in a small call"),  # SDXL's over its prompt
         ((2, 16, 256, 256, 72), "in a small call"),  # DiT
-        ((2, 16, 256, 256, 72, None, True), "brief"),  # In training, for Hopper's backward pass
+        ((2, 16, 256, 256, 72, None, True), "short_kv"),  # In training, for Hopper's backward pass
         ((2, 8, 256, 1024, 160), "in a small call"),
         ((28160, 5, 16, 16, 64), "over so few tokens"),  # across frames
         ((50, 5, 9216, 1, 64), "over so few tokens"),  # over one image embedding
         ((2, 64, 512, 512, 64, "heads"), "under a mask for each head"),  # T5
-        ((2, 64, 512, 512, 64, "pairs"), "plain"),
+        ((2, 64, 512, 512, 64, "pairs"), "m128"),
     ],
     ids=str,
 )
 def test_each_call_gets_the_tiles_or_the_family_that_was_measured_fastest(sizes, expected):
     call = call_of(*sizes)
     reason = hopper_tuning.loses_to_portable(call.problem, call.q_shape, call.v_shape[1])
-    assert (reason or backends.BACKENDS["hopper"].variant(call)[2]).startswith(expected)
+    assert (reason or backends.FORWARD["hopper"].tiling(call)[0]).startswith(expected)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "family"),
+    [
+        ((1, 24, 4608, 4608, 128, None), "hopper"),
+        ((2, 12, 4360, 4360, 256, None), "portable"),
+        ((1, 24, 4608, 4608, 128, "pairs"), "portable"),
+        ((2, 10, 4096, 77, 64, None), "portable"),
+    ],
+    ids=str,
+)
+def test_hoppers_forward_pass_gets_the_first_backward_pass_that_is_willing(no_emulation, monkeypatch, sizes, family):
+    monkeypatch.setattr(interpreter, "INTERPRETING", False)
+    monkeypatch.setattr(torch.version, "hip", None)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
+    call = call_of(*sizes, training=True)._replace(device=torch.device("cuda", 0))
+    assert backends.backward_entry("hopper", call).family == family
+    assert backends.backward_entry("triton", call).family == "portable"
 
 
 @pytest.mark.parametrize("backend", BACKEND_NAMES)

@@ -1,4 +1,4 @@
-"""The mma kernels, and the stand-in that runs them on a newer card."""
+"""The mma kernels, and the emulation that runs them on a newer card."""
 
 import itertools
 from types import SimpleNamespace
@@ -46,10 +46,13 @@ def pretend(monkeypatch):
 def first_willing(problem):
     shape = torch.Size([1, 200, 2, problem.dim])
     call = Call(problem, GPU, shape, shape)
-    return next((name for name, backend in backends.BACKENDS.items() if not [*backend.refusals(call)]), "chunked")
+    reasons = {
+        name: [*each.refusals(call), *backends.passed_over(each, call)] for name, each in backends.BACKENDS.items()
+    }
+    return next((name for name in reasons if not reasons[name]), "chunked")
 
 
-@pytest.mark.parametrize("standing_in", [False, True])
+@pytest.mark.parametrize("emulated", [False, True])
 @pytest.mark.parametrize(
     ("problem", "on_turing", "on_ampere"),
     [
@@ -64,8 +67,8 @@ def first_willing(problem):
     ids=str,
 )
 @pytest.mark.parametrize("architecture", [75, 80, 86, 89])
-def test_each_card_gets_its_kernels(pretend, architecture, problem, on_turing, on_ampere, standing_in):
-    pretend(90, f"sm{architecture}") if standing_in else pretend(architecture)
+def test_each_card_gets_its_kernels(pretend, architecture, problem, on_turing, on_ampere, emulated):
+    pretend(90, f"sm{architecture}") if emulated else pretend(architecture)
     assert first_willing(problem) == (on_turing if architecture == 75 else on_ampere)
 
 
@@ -81,12 +84,12 @@ def test_the_report_names_the_backend_and_where_it_is_untuned_the_way_out(preten
 
 
 @pytest.mark.parametrize("typed", ["sm75", " SM_75\r"])
-def test_a_stand_in_compiles_for_the_older_card_and_says_so(pretend, typed):
+def test_an_emulation_compiles_for_the_older_card_and_says_so(pretend, typed):
     pretend(90, typed)
     card = Card.of.__wrapped__(GPU)
     assert (card.target.arch, card.shared_memory, card.multiprocessors) == (75, 65536, 7)
-    assert common.hardware(GPU) == "A card (sm90, 1 GiB) as a stand-in for sm75"
-    assert serving.describe(GPU, Settings()) == "backend on cuda, standing in for sm75: mma"
+    assert common.hardware(GPU) == "A card (sm90, 1 GiB) emulating sm75"
+    assert serving.describe(GPU, Settings()) == "backend on cuda, emulating sm75: mma"
     assert common.half_dtype(GPU, torch.bfloat16) == torch.float16
 
 
@@ -103,7 +106,7 @@ def test_stock_has_only_the_older_cards_kernels(pretend, as_card, kernels):
     assert list(itertools.compress(["flash", "efficient", "cudnn"], enabled)) == kernels
 
 
-def test_a_card_is_no_emulation_for_itself(pretend):
+def test_a_card_does_not_emulate_itself(pretend):
     pretend(86, "sm86")
     assert cards.emulated(GPU) is None
 
@@ -117,13 +120,13 @@ def test_a_card_is_no_emulation_for_itself(pretend):
         (89, "sm80", "163 KB of shared memory or more, and A card is sm89 with 99 KB"),
     ],
 )
-def test_a_card_that_cannot_stand_in_raises(pretend, architecture, as_card, message):
+def test_a_card_that_cannot_emulate_the_other_raises(pretend, architecture, as_card, message):
     pretend(architecture, as_card)
     with pytest.raises(ValueError, match=message):
         first_willing(Problem(torch.float16, 64, 64))
 
 
-def test_an_amd_card_cannot_stand_in(pretend, monkeypatch):
+def test_an_amd_card_emulates_none(pretend, monkeypatch):
     pretend(90, "sm86")
     monkeypatch.setattr(torch.version, "hip", "7.0")
     with pytest.raises(ValueError, match="needs an NVIDIA GPU"):
@@ -161,7 +164,7 @@ def test_head_dims_between_the_entries(target, dim, v_dim):
 @in_both_dtypes
 @pytest.mark.parametrize("dim", [40, 64, 128])
 def test_each_warp_rescales_at_other_tiles(target, dim):
-    """Every query has a key of its own that overflows float16's weights, so warps part and meet again all the way."""
+    """Every query has a key of its own that overflows float16's P, so warps part and meet again all the way."""
     case = target.case(2, 2000, 2000, heads=8, dim=dim)
     case.q = (case.k[:, torch.randperm(2000)] * torch.rand(2, 2000, 8, 1, device=DEVICE) * 24 / dim**0.5).to(case.k)
     case.q *= torch.rand(2, 2000, 8, 1, device=DEVICE) < 0.1

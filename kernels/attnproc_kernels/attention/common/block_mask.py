@@ -29,6 +29,7 @@ from attnproc_kernels.runtime.interpreter import loop
 from attnproc_kernels.runtime.launch import Pointer, Variant
 
 TILE = tl.constexpr(128)
+TILE_BITS = tl.constexpr(TILE.value.bit_length() - 1)
 WORDS = tl.constexpr(TILE.value // 32)
 
 Pack = Callable[[Any], tuple[Tensor | None, ...]]
@@ -43,9 +44,15 @@ class _Config:
 
 
 @triton.jit
+def count_tiles(tokens):
+    """By a shift. A main loop that is short of registers works this out in every step."""
+    return (tokens + (TILE - 1)) >> TILE_BITS
+
+
+@triton.jit
 def row_length(params, BIASED: tl.constexpr):
     """Of one query's entries."""
-    return tl.cdiv(params.keys, TILE) * (TILE if BIASED else WORDS)
+    return count_tiles(params.keys) * (TILE if BIASED else WORDS)
 
 
 @triton.jit
@@ -63,7 +70,7 @@ def _common_value(entries, otherwise):
 @triton.jit
 def pack_tiles(mask, packed, params, C: tl.constexpr):
     shape = params.mask_shape
-    tiles, strips = tl.cdiv(params.keys, TILE), tl.cdiv(shape.queries, C.rows)
+    tiles, strips = count_tiles(params.keys), tl.cdiv(shape.queries, C.rows)
     tile, first_row = tl.program_id(0) % tiles, tl.program_id(0) // tiles % strips * C.rows
     plane = (tl.program_id(0) // tiles // strips).to(tl.int64)
     # In one dimension. In two, with neither stride known, Triton would lay a warp across the rows.
@@ -93,7 +100,7 @@ def pack_tiles(mask, packed, params, C: tl.constexpr):
 @triton.jit
 def list_tiles(packed, lists, params, C: tl.constexpr):
     EMPTY: tl.constexpr = float("-inf") if C.biased else 0
-    tiles, spans = tl.cdiv(params.keys, TILE), tl.arange(0, C.most_spans)
+    tiles, spans = count_tiles(params.keys), tl.arange(0, C.most_spans)
     levels = levels_of(packed, params, C.biased) + tl.program_id(0).to(tl.int64) * tiles
     tiles_a_span = 1
     while tiles_a_span * C.most_spans < tiles:

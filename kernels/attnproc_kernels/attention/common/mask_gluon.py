@@ -7,10 +7,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from attnproc_kernels.attention.common import mask as masks
-from attnproc_kernels.attention.common.block_mask import TILE, levels_of, row_length
+from attnproc_kernels.attention.common.block_mask import TILE_BITS, count_tiles, levels_of, row_length
 from attnproc_kernels.attention.common.block_range import is_inner
-
-_TILE_BITS = gl.constexpr(TILE.value.bit_length() - 1)
 
 
 @gluon.jit
@@ -53,13 +51,13 @@ def _plane(tile, params):
 def strip_of(tile, params, C: gl.constexpr):
     """Counted through all planes. It is also the index of the tile's block-sparse list."""
     plane = _plane(tile, params)
-    return plane * gl.cdiv(params.queries, TILE) + (tile.first >> _TILE_BITS) if C.mask.by_query else plane
+    return plane * count_tiles(params.queries) + (tile.first >> TILE_BITS) if C.mask.by_query else plane
 
 
 @gluon.jit
 def load_level(packed, strip, key, params, C: gl.constexpr):
     levels = levels_of(packed, params, C.mask.biased)
-    return gl.load(levels + strip.to(gl.int64) * gl.cdiv(params.keys, TILE) + (key >> _TILE_BITS))
+    return gl.load(levels + strip.to(gl.int64) * count_tiles(params.keys) + (key >> TILE_BITS))
 
 
 @gluon.jit

@@ -71,17 +71,17 @@ class Params(NamedTuple):
     v: Strides
     d_out: Strides
     mask: MaskStrides
-    mask_shape: MaskShape
     batch: int
     heads: int
     kv_heads: int
     queries: int
     keys: int
+    splits: int  # the programs that share a tile of keys, as `split_q` describes
     m_tiles: int  # the tiles of queries in all heads
     n_tiles: int  # the tiles of keys in all key heads
-    splits: int  # the programs that share a tile of keys, as `split_q` describes
     scale: float
     scale_log2: float  # what a score is multiplied by inside exp2
+    mask_shape: MaskShape
 
     @classmethod
     def of(cls, inputs: Inputs, tile_m: int, tile_n: int) -> "Params":
@@ -93,15 +93,15 @@ class Params(NamedTuple):
             v=Strides.of(v),
             d_out=Strides.of(q if d_out is None else d_out),
             mask=MaskStrides(*(Offset(mask_stride(mask, axis)) for axis in range(4))),
-            mask_shape=MaskShape.of(mask),
             batch=batch,
             heads=heads,
             kv_heads=kv_heads,
             queries=queries,
             keys=keys,
+            splits=1,
             m_tiles=batch * heads * cdiv(queries, tile_m),
             n_tiles=batch * kv_heads * cdiv(keys, tile_n),
-            splits=1,
             scale=scale,
             scale_log2=score_unit(scale, mask) * LOG2_E,
+            mask_shape=MaskShape.of(mask),
         )

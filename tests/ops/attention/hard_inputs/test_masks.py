@@ -201,7 +201,7 @@ def test_key_masks_with_holes_hide_any_score(target, masked_score):
 
 
 def regions(queries, keys):
-    """Two samples' masks with tiles that are empty, full and mixed, and whole tiles of queries that see nothing."""
+    """Two samples' masks with tiles that are empty, full and partial, and whole tiles of queries that see nothing."""
     rows, columns = torch.arange(queries, device=DEVICE)[:, None], torch.arange(keys, device=DEVICE)
     blocks = (rows // 300 == columns // 300) | (columns < 140)
     padded = ((rows < 40) | (rows >= 384)) & ((columns < 40) | (columns >= 512))
@@ -266,3 +266,19 @@ def test_causal_with_left_padding(target, spelling):
     keep = torch.arange(KEYS, device=DEVICE) >= 70
     out = check(target.case(mask=spelled(keep, spelling, target.dtype), causal=True))["out"]
     assert largest(out[:, :70]) == 0
+
+
+@pytest.mark.gpu
+@in_half_precision
+@pytest.mark.parametrize("dim", [64, 128])
+def test_causal_tiles_of_unequal_length_share_a_block(target, dim):
+    """There are several tiles for each multiprocessor, so a persistent block's pipelines carry over between them."""
+    case = target.case(2, 1300, 1100, heads=24, kv_heads=6, dim=dim, causal=True)
+    case.k[:, 650] *= 60  # Some tiles are redone.
+    check(case)
+
+
+@pytest.mark.gpu
+@once_a_backend
+def test_causal_with_regions(target):
+    check(target.case(2, 1000, 900, heads=2, mask=regions(1000, 900), causal=True))

@@ -1,9 +1,10 @@
-"""The plan's kernels on this device's family. Gluon has no interpreter, so on a CPU PyTorch stands in for one."""
+"""The plan's kernels on this device's family. Gluon has no interpreter, so on a CPU PyTorch runs the routes."""
 
 import torch
 
 from attnproc_kernels.attention.common import block_sparse
 from attnproc_kernels.attention.problem import LOG2_E
+from attnproc_kernels.attention.tolerance.family import FamilyRoutes
 from attnproc_kernels.attention.tolerance.kernels import TolerantKernels
 from attnproc_kernels.attention.tolerance.routes import EXACT, LISTED, ROUNDED
 from attnproc_kernels.runtime.launch import Card
@@ -11,17 +12,17 @@ from attnproc_kernels.runtime.launch import Card
 
 def kernels(problem, device, skips, rounds, rules):
     if device.type == "cpu":
-        card, routes = Card.of(device), StandInRoutes([EXACT, *[LISTED] * skips, *[ROUNDED] * rounds])
+        card, routes = Card.of(device), TorchRoutes([EXACT, *[LISTED] * skips, *[ROUNDED] * rounds])
     else:
-        from attnproc_kernels.attention.hopper.kernels import HopperRoutes
-        from attnproc_kernels.attention.mma.kernels import MmaRoutes
+        from attnproc_kernels.attention.hopper import passes as hopper
+        from attnproc_kernels.attention.mma import passes as mma
 
         card = Card.of(torch.device("cuda", 0))
-        routes = MmaRoutes(problem, card, skips) if rounds else HopperRoutes(problem, card, "plain")
+        routes = FamilyRoutes(mma.routes(problem, card, skips) if rounds else hopper.routes(problem, card, "m128"))
     return TolerantKernels(problem, card, routes, skips, rules)
 
 
-class StandInRoutes:
+class TorchRoutes:
     def __init__(self, routes):
         self.variants = dict.fromkeys(routes)
 
