@@ -87,7 +87,7 @@ def widths(problem: Problem) -> tuple[int, int]:
 
 def backward_tiles(problem: Problem) -> Tiles:
     # At head dim 64 a third consumer fits the registers, and keeps the tensor cores fed while two do exponentials.
-    # The stages are what then fits shared memory.
+    # The stages are what then fits shared memory. Ping-pong gains nothing in this pass.
     if max(widths(problem)) == 64:
         return Tiles(consumers=3, tile_n=64, stages=6, held_stages=2)
     return Tiles(consumers=2, tile_n=64, stages=4, held_stages=1)
@@ -99,7 +99,7 @@ def forward_tiles(problem: Problem, tiling: Tiling) -> Tiles:
     v_tail = _v_tail(problem)
     if width == 256:
         return Tiles(consumers=2, tile_n=64, stages=2, held_stages=1, out_by_q=True, v_tail=v_tail, in_place=not v_tail)
-    if tiling == "short_kv":
+    if tiling == "short_kv":  # A third consumer gains nothing in so few steps.
         return Tiles(consumers=2, tile_n=64, stages=4, held_stages=2, v_tail=v_tail)
     # Summing on the tensor cores pays only where they wait for the softmax, which float16 makes longer.
     if tiling == "m128" or problem.mask_dtype is not None:
@@ -107,6 +107,7 @@ def forward_tiles(problem: Problem, tiling: Tiling) -> Tiles:
             return Tiles(
                 consumers=2, tile_n=128, stages=4, held_stages=2, sum_by_product=problem.dtype == torch.float16
             )
+        # These gain nothing from leaving v's padding out.
         return Tiles(consumers=2, tile_n=128, stages=2, held_stages=2, in_place=True)
     if narrow:
         return Tiles(consumers=3, tile_n=128, stages=4, held_stages=2, sum_by_product=True, in_place=True)
