@@ -4,6 +4,7 @@ A tile's sides are powers of two, and the tensor cores take 16 channels at a tim
 64 + 64 + 32, where one tile would take 64 and 256. Channels past the head dim hold zeros.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from triton.experimental import gluon
@@ -13,8 +14,8 @@ from attnproc_kernels.attention.common.indexing import head_of
 from attnproc_kernels.attention.mma import tile
 from attnproc_kernels.attention.mma.gluon_private import mma
 
-Pieces = tuple[gl.tensor, ...]
-Held = tuple[gl.tensor | gl.shared_memory_descriptor, ...]
+Pieces = Sequence[gl.tensor]
+Held = Sequence[gl.tensor | gl.shared_memory_descriptor]
 
 
 class Tokens(NamedTuple):
