@@ -1,1 +1,1 @@
-"""Attention within a tolerance: ‖out - exact‖ ≤ tolerance · ‖exact‖ for each sample and head, as probes tell."""
+"""Attention within a tolerance: ‖out - exact‖ ≤ tolerance · ‖exact‖ for each sample and head, by a sampled estimate."""

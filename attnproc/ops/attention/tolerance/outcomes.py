@@ -1,4 +1,4 @@
-"""Where a plan says what it did, if anyone asks."""
+"""The hook through which `measure` learns what each plan did."""
 
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -6,4 +6,4 @@ from contextvars import ContextVar
 from torch import Tensor
 
 listener: ContextVar[Callable[[Tensor], None] | None] = ContextVar("attnproc_listener", default=None)
-"""Is given [batch, heads, (share of tiles kept, estimated error)], still on the GPU, after each planned call."""
+"""After each planned call it gets [batch, heads, (share of tiles kept, estimated error)], still on the GPU."""

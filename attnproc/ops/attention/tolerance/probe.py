@@ -16,7 +16,7 @@ _TOLERANCE = 0.05
 
 
 def check(kernels: Any, call: Call) -> None:
-    """Each head is made for one route. It must take that, give what the reference gives on it, and be near exact."""
+    """Each head is built for one route. It must take that route, match the reference on it, and be near exact."""
     problem, scale = call.problem, call.problem.sample_scale
     q, k, v, mask = _awkward_input(problem)
     inputs = (*(x.to(call.device, problem.dtype) for x in (q, k, v)), mask if mask is None else mask.to(call.device))
@@ -35,7 +35,7 @@ def check(kernels: Any, call: Call) -> None:
 def follow(
     plan: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, rules: Rules
 ) -> tuple[Tensor, Tensor]:
-    """(what the reference makes of the kernels' plan, exact attention)"""
+    """(the reference's output under the kernels' plan, exact attention)"""
     heads, outputs = reference.heads(q, k, v, mask, scale, rules), []
     for index, (head, route) in enumerate(zip(heads, plan.chosen.routes.tolist(), strict=True)):
         exact, levels, cut = head.follow(None, EXACT, 0), None, 0
@@ -48,7 +48,7 @@ def follow(
 
 
 def orders(plan: Any, head: int, q: Tensor, k: Tensor) -> list[Tensor]:
-    """Of a head's queries and of its keys."""
+    """The sorted order of a head's queries, and that of its keys."""
     (batch, queries, heads, _), keys, found = q.shape, k.shape[1], []
     for first, count in (head * queries, queries), (batch * heads * queries + head * keys, keys):
         found.append(plan.ranking.order[first : first + count].to(q.device) - first)
@@ -60,8 +60,9 @@ def orders(plan: Any, head: int, q: Tensor, k: Tensor) -> list[Tensor]:
 def _awkward_input(problem: Problem) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
     """Ragged tiles and a hole in the mask, as float64 values that `dtype` holds.
 
-    Heads 0 and 1 have four kinds of token, which look mostly at their own kind. Head 2 is noise, with nothing to skip.
-    In heads 1 and 2 one huge key leaves the others no room in 8 bits, and takes the kernels down their careful paths.
+    Heads 0 and 1 have four clusters of tokens, which attend mostly within themselves. Head 2 is noise, with nothing to
+    skip. In heads 1 and 2 one huge key leaves the others no precision in 8 bits, and makes the kernels fall back to the
+    online softmax.
     """
     random, queries, keys = torch.Generator("cpu").manual_seed(0), 389, 1157  # Fixed, since the routes must be.
 
@@ -69,16 +70,17 @@ def _awkward_input(problem: Problem) -> tuple[Tensor, Tensor, Tensor, Tensor | N
         return torch.randn(shape, generator=random, dtype=torch.float64, device="cpu")
 
     q, k, v = (draw(1, length, 3, problem.dim) for length in (queries, keys, keys))
-    kinds = draw(4, problem.dim) * (3 / problem.dim**0.5) ** 0.5
-    for x, alike, noise in (q, kinds, 0.5), (k, kinds, 0.5), (v, 0.4 * draw(4, problem.dim), 1.0):
-        x[0, :, :2] = noise * x[0, :, :2] + alike.repeat(x.shape[1], 1)[: x.shape[1], None]
-    v[0, :, 1] += 5 * alike.repeat(keys, 1)[:keys]  # So that this head is far from running exactly.
+    clusters = draw(4, problem.dim) * (3 / problem.dim**0.5) ** 0.5
+    for x, centres, noise in (q, clusters, 0.5), (k, clusters, 0.5), (v, 0.4 * draw(4, problem.dim), 1.0):
+        x[0, :, :2] = noise * x[0, :, :2] + centres.repeat(x.shape[1], 1)[: x.shape[1], None]
+    v[0, :, 1] += 5 * centres.repeat(keys, 1)[:keys]  # So that this head is far from running exactly.
     q[:, :, 2] *= 2
     k[0, 3, 1:], v[0, 3, 1:] = 1000 * draw(problem.dim).sign(), 0
     q[0, :, 1:] -= (q[0, :, 1:] @ k[0, 3, 1] / k[0, 3, 1].square().sum() + 1e-4)[..., None] * k[0, 3, 1]
     q[0, 7, 1:] += 2e-4 * k[0, 3, 1]
     q *= problem.dim**-0.5 / problem.sample_scale
-    v *= torch.randn(problem.dim, generator=generator(), dtype=torch.float64, device="cpu").sign()  # A new answer.
+    # Random signs, so that a stale output in recycled memory cannot pass.
+    v *= torch.randn(problem.dim, generator=generator(), dtype=torch.float64, device="cpu").sign()
     mask = None
     if problem.mask_dtype is not None:
         mask = draw(1, 1, 1, keys) > -2

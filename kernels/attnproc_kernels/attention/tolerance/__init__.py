@@ -1,16 +1,20 @@
 """Attention within a tolerance: the plan, in plain Triton. Each family's own forward kernel then follows it.
 
-sides      survey the queries and the keys
-ordering   bring like queries together, and like keys
-oddness    set apart the tokens that are unlike all others
-stand_ins  copy the keys in that order, with one key and value to stand in for each group of them
-risk       rank the tiles by how much their stand-ins could miss
-probes     measure, on queries that are computed exactly, the error of every cut through that ranking
-draws      draw queries by their importance, so that a few which hold all the error are met
-rounding   measure on those the error of 8-bit q and k
-cut        choose each head's route, and list the tiles that it keeps
-finish     add the stand-ins to what the forward kernel summed, and put each query back in its place
-audit      measure the error of that output on new draws, and send a head that fails to the exact route
+The plan is block-sparse attention in which pooled keys replace the skipped tiles. Its stages, in order:
+
+    sides         estimate the mean and covariance of each head's queries, and of its keys
+    ordering      cluster both by k-means, so that sorting puts similar tokens in the same tile
+    low_variance  mark the outliers that k-means does not see
+    pooled_keys   copy k and v in sorted order, and pool each group of them into one key and value
+    risk          give each pair of tiles a level, by how much its pooled keys could miss
+    probes        measure the error of every cut through those levels, on queries that are computed exactly
+    quantisation  quantise k to 8 bits, and measure the error of 8-bit q and k
+    cut           choose each head's route and cut, and write its block-sparse lists
+    finish        add the pooled keys to the block-sparse pass's output, and undo the sort
+    audit         measure the error of that output, and send a head that fails to the exact route
+
+They share `tokens` (addressing) and `draws` (importance sampling). On the host, `variants` compiles the kernels,
+`planner` launches them, and `kernels` joins them to a family's forward kernels, which `routes` describes.
 
 `attnproc/ops/attention/tolerance/reference.py` is the specification, and `rules.py` holds the numbers of both.
 """

@@ -1,55 +1,56 @@
-"""Check each head's finished output on the queries that are likeliest to be wrong, and leave it exact if that fails.
+"""Check each head's finished output on the queries that are likeliest to be wrong, and make it exact if that fails.
 
-A query whose weight lies in a few keys is wholly wrong if its list lacks them, and nothing before the walk tells it
-from the others: the stand-ins hide those keys from all queries alike. After the walk it stands out. It has found far
-less weight than the others did, so the stand-ins have a far larger share of its total.
+A query whose weight lies in a few keys is wholly wrong if its block-sparse list lacks them. Before the block-sparse
+pass nothing tells it from the others, since pooling hides those keys from all queries alike. Afterwards it stands out:
+its kept tiles gave it far less weight than usual, so the pooled keys have a far larger share of its row sum.
 """
 
 import triton
 import triton.language as tl
 
 from attnproc_kernels.attention.tolerance import draws, tokens
-from attnproc_kernels.attention.tolerance.cut import EXACT, ROUNDED, price_of_rounding, usual_norm
-from attnproc_kernels.attention.tolerance.draws import RUNS
-from attnproc_kernels.attention.tolerance.probes import place_of
+from attnproc_kernels.attention.tolerance.cut import EXACT, ROUNDED, quantisation_error, typical_norm
+from attnproc_kernels.attention.tolerance.draws import SPLITS
+from attnproc_kernels.attention.tolerance.probes import position_of
 
 
 @triton.jit
-def probe_output(q, k, v, mask, order, routes, drawn, outputs, log_totals, layout, C: tl.constexpr):
-    head, run = tokens.locate(RUNS)
+def probe_output(q, k, v, mask, order, routes, drawn, split_o, split_lse, params, C: tl.constexpr):
+    """Exact attention for the draws."""
+    head, split = tokens.locate(SPLITS)
     if tl.load(routes + head) != EXACT:
-        places = tl.load(drawn + head * C.draws + tl.arange(0, C.draws))
-        rows = tokens.tokens_at(order, tokens.first_query(layout, head), layout.queries, places)
-        queries = tokens.load(tokens.queries_of(q, layout, head), rows, C)
-        keys, values = tokens.keys_of(k, layout.k, layout, head), tokens.keys_of(v, layout.v, layout, head)
-        draws.attend(queries, layout.exponent, keys, values, mask, outputs, log_totals, head, layout, head, run, C)
+        positions = tl.load(drawn + head * C.draws + tl.arange(0, C.draws))
+        rows = tokens.rows_at(order, tokens.first_query(params, head), params.queries, positions)
+        queries = tokens.load(tokens.queries_of(q, params, head), rows, C)
+        keys, values = tokens.keys_of(k, params.k, params, head), tokens.keys_of(v, params.v, params, head)
+        draws.attend(queries, params.scale_log2, keys, values, mask, split_o, split_lse, head, params, head, split, C)
 
 
 @triton.jit
-def price_output(order, routes, drawn, outputs, log_totals, out, drawn_errors, layout, C: tl.constexpr):
+def price_output(order, routes, drawn, split_o, split_lse, out, drawn_errors, params, C: tl.constexpr):
     """One draw's squared error."""
     head, draw = tokens.locate(C.draws)
     if tl.load(routes + head) != EXACT:
-        index, given = head * C.draws + draw, tokens.of_output(out, layout, head, C)
-        row = tokens.tokens_at(order, tokens.first_query(layout, head), layout.queries, tl.load(drawn + index))
-        error = tl.load(given.start + row * given.stride + tl.arange(0, C.dim)).to(tl.float32)
-        error -= draws.merge_runs(outputs, log_totals, head, draw, C)
+        index, output = head * C.draws + draw, tokens.of_output(out, params, head, C)
+        row = tokens.rows_at(order, tokens.first_query(params, head), params.queries, tl.load(drawn + index))
+        error = tl.load(output.start + row * output.stride + tl.arange(0, C.dim)).to(tl.float32)
+        error -= draws.combine_splits(split_o, split_lse, head, draw, C)
         tl.store(drawn_errors + index, tl.sum(error * error))
 
 
 @triton.jit
-def _weighted_sum(errors, places, importances, mean_importances, layout, head, C: tl.constexpr):
-    """The probes and the draws make one sample, in which a query counts by how often either would meet it."""
-    chances = draws.chances_of(importances, mean_importances, layout, head, places, C)
-    return tl.sum(errors / (C.probes + C.draws * chances))
+def _weighted_sum(errors, positions, importances, mean_importances, params, head, C: tl.constexpr):
+    """Multiple importance sampling: a query's error is divided by how often the probes and draws together pick it."""
+    densities = draws.densities_of(importances, mean_importances, params, head, positions, C)
+    return tl.sum(errors / (C.probes + C.draws * densities))
 
 
 @triton.jit
 def judge_heads(
     errors,
     norms,
-    rounding_errors,
-    rounding_norms,
+    quant_errors,
+    quant_norms,
     importances,
     mean_importances,
     drawn,
@@ -57,29 +58,29 @@ def judge_heads(
     routes,
     cuts,
     outcome,
-    layout,
+    params,
     C: tl.constexpr,
 ):
-    """Its estimate replaces that of the probes alone."""
+    """Estimate a head's error from both the probes and the draws. In `outcome` this replaces the probes' estimate."""
     head, _ = tokens.locate(1)
     route = tl.load(routes + head)
     if route != EXACT:
-        probes, some = tl.arange(0, C.probes), head * C.draws + tl.arange(0, C.draws)
-        norm, rounding = usual_norm(norms, head, C.probes, C), tl.zeros([], tl.float32)
-        if rounding_errors is not None:
+        probes, index = tl.arange(0, C.probes), head * C.draws + tl.arange(0, C.draws)
+        norm, quant_error = typical_norm(norms, head, C.probes, C), tl.zeros([], tl.float32)
+        if quant_errors is not None:
             if route == ROUNDED:
-                # 8 bits err most in large queries, whose outputs the probes' norm leaves out.
-                norm = tl.maximum(norm, usual_norm(rounding_norms, head, C.draws, C))
-                rounding = price_of_rounding(rounding_errors, rounding_norms, head, C)[0]
+                # Quantisation errs most in large queries, whose outputs the probes' norm leaves out.
+                norm = tl.maximum(norm, typical_norm(quant_norms, head, C.draws, C))
+                quant_error = quantisation_error(quant_errors, quant_norms, head, C)[0]
         probed = tl.load(errors + (head * C.probes + probes) * C.levels + tl.load(cuts + head)) / norm
-        probed += rounding  # The probes were not rounded.
-        squared = _weighted_sum(probed, place_of(probes, layout, C), importances, mean_importances, layout, head, C)
-        found, places = tl.load(drawn_errors + some) / norm, tl.load(drawn + some)
-        # A query that skipped nothing errs by 8 bits alone, and those were priced on a sample that suits them better.
-        skipped_nothing = tl.load(importances + tokens.first_query(layout, head) + places) == 0
-        found = tl.where(skipped_nothing & (route == ROUNDED), rounding, found)
-        squared += _weighted_sum(found, places, importances, mean_importances, layout, head, C)
-        passes = tl.sqrt(squared) <= layout.tolerance
+        probed += quant_error  # The probes were not quantised.
+        squared = _weighted_sum(probed, position_of(probes, params, C), importances, mean_importances, params, head, C)
+        audited, positions = tl.load(drawn_errors + index) / norm, tl.load(drawn + index)
+        # A query that skipped nothing has only the error of quantisation, which its own sample measured better.
+        skipped_nothing = tl.load(importances + tokens.first_query(params, head) + positions) == 0
+        audited = tl.where(skipped_nothing & (route == ROUNDED), quant_error, audited)
+        squared += _weighted_sum(audited, positions, importances, mean_importances, params, head, C)
+        passes = tl.sqrt(squared) <= params.tolerance
         tl.store(outcome + 2 * head + 1, tl.where(passes, tl.sqrt(squared), 0.0))
         if not passes:
             tl.store(outcome + 2 * head, 1.0)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from attnproc_kernels.attention.problem import Problem
-from attnproc_kernels.attention.tolerance.planner import Plan, Planner, Prices, new_by_head
+from attnproc_kernels.attention.tolerance.planner import Measured, Plan, Planner, new_by_head
 from attnproc_kernels.attention.tolerance.routes import EXACT, ROUNDED, Operands, Routes
 from attnproc_kernels.attention.tolerance.rules import Rules
 from attnproc_kernels.attention.tolerance.variants import compile_plan
@@ -25,7 +25,7 @@ class TolerantKernels:
     def bind(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, tolerance: float) -> Run:
         planner = Planner(self.plan_variants, self.rules, (q, k, v, mask), scale, tolerance)
         exact = self.routes.bind(EXACT, q, k, v, mask, scale)
-        approximate = (self._bind_skipping if self.skips else self._bind_rounding)(planner, q, k, v, mask, scale)
+        approximate = (self._bind_skipping if self.skips else self._bind_quantising)(planner, q, k, v, mask, scale)
 
         def run(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> tuple[Tensor, Plan]:
             out, plan = approximate(q, k, v, mask)
@@ -34,15 +34,15 @@ class TolerantKernels:
 
         return run
 
-    def _bind_rounding(
+    def _bind_quantising(
         self, planner: Planner, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float
     ) -> Callable[..., tuple[Tensor, Plan]]:
-        rounded = self.routes.bind(ROUNDED, q, k, v, mask, scale)
+        quantised = self.routes.bind(ROUNDED, q, k, v, mask, scale)
 
         def run(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> tuple[Tensor, Plan]:
-            k8, grid, prices = planner.round(q, k, v, mask)
-            chosen, out = planner.cut(None, Prices(), prices), q.new_empty(q.shape)
-            rounded(Operands(q, k8, v, out, chosen.routes, mask, grid=grid))
+            k8, grid, measured = planner.quantise(q, k, v, mask)
+            chosen, out = planner.cut(None, Measured(), measured), q.new_empty(q.shape)
+            quantised(Operands(q, k8, v, out, chosen.routes, mask, grid=grid))
             return out, Plan(chosen, None, grid)
 
         return run
@@ -51,34 +51,33 @@ class TolerantKernels:
         self, planner: Planner, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float
     ) -> Callable[..., tuple[Tensor, Plan]]:
         (batch, queries, heads, _), keys = q.shape, k.shape[1]
-        sorted_q, sorted_k = q.new_empty(q.shape), new_by_head(q, keys)  # For their layouts.
+        like_q, like_k = q.new_empty(q.shape), new_by_head(q, keys)  # Binding needs only shapes and strides.
         listed = (route for route in self.routes.variants if route != EXACT)
-        walks = {route: self.routes.bind(route, sorted_q, sorted_k, sorted_k, None, scale) for route in listed}
+        sparse = {route: self.routes.bind(route, like_q, like_k, like_k, None, scale) for route in listed}
 
         def run(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> tuple[Tensor, Plan]:
             # The order of these lines bounds the memory: no more than four tensors of k's size exist at once.
             inputs = q, k, v, mask
             ranking, k, v = planner.rank(*inputs)
-            of_cuts = planner.price_cuts(q, ranking, k, v)
-            k8, grid, of_rounding = k, None, Prices()
+            of_cuts = planner.measure_cuts(q, ranking, k, v)
+            k8, grid, of_quantisation = k, None, Measured()
             if self.rounds:
-                k8, grid, of_rounding = planner.round(q, k, v, _first_keys(ranking.lengths, keys))
-            plan = Plan(planner.cut(ranking.levels, of_cuts, of_rounding), ranking, grid)
-            # Each query's output takes its place. A forward kernel has no use for a query once it has stored that.
-            rows, lists, skips = planner.list_tiles(q, ranking, plan.chosen)
+                k8, grid, of_quantisation = planner.quantise(q, k, v, _sorted_mask(ranking.lengths, keys))
+            plan = Plan(planner.cut(ranking.levels, of_cuts, of_quantisation), ranking, grid)
+            # The block-sparse pass overwrites sorted q with its output: it is done with a query by then.
+            sorted_q, lists, skip_bits = planner.list_tiles(q, ranking, plan.chosen)
             stats = q.new_empty((2, batch, heads, queries), dtype=torch.float32)
-            for route, launch in walks.items():
-                launch(
-                    Operands(rows, k8 if route == ROUNDED else k, v, rows, plan.chosen.routes, None, stats, lists, grid)
-                )
-            del k, k8, v
-            out, importances = planner.finish(q, plan, skips, rows, stats)
-            planner.audit(inputs, plan, of_cuts, of_rounding, out, importances)
+            for route, launch in sparse.items():
+                route_k = k8 if route == ROUNDED else k
+                launch(Operands(sorted_q, route_k, v, sorted_q, plan.chosen.routes, None, stats, lists, grid))
+            del k, k8, v, route_k
+            out, importances = planner.finish(q, plan, skip_bits, sorted_q, stats)
+            planner.audit(inputs, plan, of_cuts, of_quantisation, out, importances)
             return out, plan
 
         return run
 
 
-def _first_keys(lengths: Tensor | None, keys: int) -> Tensor | None:
-    """The mask of sorted keys."""
+def _sorted_mask(lengths: Tensor | None, keys: int) -> Tensor | None:
+    """The key mask in sorted order, where the masked keys come last."""
     return None if lengths is None else torch.arange(keys, device=lengths.device) < lengths.view(-1, 1, 1, 1)

@@ -1,8 +1,10 @@
-"""Give each tile of queries and span of keys a level. A cut keeps the levels up to its own, so 0 is always kept.
+"""Give each pair of a query tile and a span of keys a level: the higher, the safer it is to skip.
 
-    risk of a group = its largest weight from any of the tile's queries * 2^spread * spread * size of its values
+    risk of a group = its largest weight from any of the tile's queries * 2^spread * spread * norm of its values
 
-That is: its best key could matter, and its mean stands badly for it. A span has the risk of its riskiest group.
+So a group is risky if its best key could matter and its pooled key represents it badly. A span has the risk of its
+riskiest group. Risks are binned into fixed levels, which saves a second sort. A cut keeps the levels up to its own, so
+level 0 is always kept.
 """
 
 import triton
@@ -10,20 +12,20 @@ import triton.language as tl
 
 from attnproc_kernels.attention.common.softmax import finite_or_zero
 from attnproc_kernels.attention.tolerance import tokens
-from attnproc_kernels.attention.tolerance.ordering import RANKS, STRAY
-from attnproc_kernels.attention.tolerance.pooled_keys import BIAS, SIZE, SPREAD, STAKE, means_of, trait
+from attnproc_kernels.attention.tolerance.ordering import OUTLIER, RANKS
+from attnproc_kernels.attention.tolerance.pooled_keys import BASE_RISK, BIAS, SPREAD, VALUE_NORM, group_stat, pooled_of
 from attnproc_kernels.attention.tolerance.sides import load_moments
 from attnproc_kernels.runtime.interpreter import loop
 
 
 @triton.jit
-def levels_of(levels, layout, head, tile, C: tl.constexpr):
+def levels_of(levels, params, head, m_block, C: tl.constexpr):
     """A row of [heads, query tiles, spans]."""
-    return levels + (head * tl.cdiv(layout.queries, C.tile) + tile) * layout.spans
+    return levels + (head * tl.cdiv(params.queries, C.tile) + m_block) * params.spans
 
 
 @triton.jit
-def _usual(values, groups):
+def _mean(values, groups):
     total = tl.zeros([1024], tl.float32)
     for first in loop(0, groups, 1024):
         total += tl.load(values + first + tl.arange(0, 1024), first + tl.arange(0, 1024) < groups, 0.0)
@@ -31,61 +33,62 @@ def _usual(values, groups):
 
 
 @triton.jit
-def _log_totals(queries, keys, biases, groups, layout, C: tl.constexpr):
-    """Of each query's weights, by the stand-ins alone."""
-    total = tl.zeros([C.tile], tl.float32)
-    highest = total - float("inf")
+def _pooled_lse(queries, pooled_k, biases, groups, params, C: tl.constexpr):
+    """Each query's LSE over the pooled keys alone, by online softmax."""
+    row_sum = tl.zeros([C.tile], tl.float32)
+    row_max = row_sum - float("inf")
     for first in loop(0, groups, C.step):
-        some = first + tl.arange(0, C.step)
-        scores = tl.dot(queries, tl.trans(tokens.load_unmasked(keys, some, C)))
-        exponents = tl.fma(scores, layout.exponent, tl.load(biases + some)[None, :])
-        previous, highest = highest, tl.maximum(highest, tl.max(exponents, 1))
-        reference = finite_or_zero(highest)
-        total = total * tl.exp2(previous - reference) + tl.sum(tl.exp2(exponents - reference[:, None]), 1)
-    return highest + tl.log2(total)
+        offs_n = first + tl.arange(0, C.step)
+        scores = tl.dot(queries, tl.trans(tokens.load_unmasked(pooled_k, offs_n, C)))
+        logits = tl.fma(scores, params.scale_log2, tl.load(biases + offs_n)[None, :])
+        old_max, row_max = row_max, tl.maximum(row_max, tl.max(logits, 1))
+        row_ref = finite_or_zero(row_max)
+        row_sum = row_sum * tl.exp2(old_max - row_ref) + tl.sum(tl.exp2(logits - row_ref[:, None]), 1)
+    return row_max + tl.log2(row_sum)
 
 
 @triton.jit
 def rank_tiles(
-    q, order, ranks, lengths, moments, means, traits, rough_totals, query_spreads, levels, layout, C: tl.constexpr
+    q, order, ranks, lengths, moments, pooled, group_stats, pooled_lse, query_spreads, levels, params, C: tl.constexpr
 ):
+    """The levels of one query tile. It also leaves `pooled_lse` and `query_spreads` for the later stages."""
     GROUPS: tl.constexpr = C.tile // C.group
-    SPANS: tl.constexpr = C.rows // GROUPS
-    head, tile = tokens.locate(tl.cdiv(layout.queries, C.tile))
-    length, keys = tokens.kept_keys(lengths, layout, head), means_of(means, layout, head, C)[0]
-    places, first_query = tile * C.tile + tl.arange(0, C.tile), tokens.first_query(layout, head)
-    rows = tokens.tokens_at(order, first_query, layout.queries, places)
-    queries = tokens.load(tokens.queries_of(q, layout, head), rows, C)
-    has_strays = tl.load(ranks + first_query + tile * C.tile) % RANKS < STRAY
+    SPANS: tl.constexpr = C.block // GROUPS
+    head, m_block = tokens.locate(tl.cdiv(params.queries, C.tile))
+    length, pooled_k = tokens.key_length(lengths, params, head), pooled_of(pooled, params, head, C)[0]
+    positions, first_query = m_block * C.tile + tl.arange(0, C.tile), tokens.first_query(params, head)
+    rows = tokens.rows_at(order, first_query, params.queries, positions)
+    queries = tokens.load(tokens.queries_of(q, params, head), rows, C)
+    has_outliers = tl.load(ranks + first_query + m_block * C.tile) % RANKS < OUTLIER
 
     groups = tl.cdiv(length, C.group)
-    spread = _usual(trait(traits, layout, head, SPREAD), groups) * tokens.LN_2
+    spread = _mean(group_stat(group_stats, params, head, SPREAD), groups) * tokens.LN_2
     mean, deviation = load_moments(moments, head, C)
-    apart = (queries.to(tl.float32) - mean[None, :]) * (1 / deviation)
-    distances = tl.sqrt(tl.sum(apart * apart, 1) / C.dim)
-    tl.store(query_spreads + first_query + places, spread * distances, places < layout.queries)
+    standardised = (queries.to(tl.float32) - mean[None, :]) * (1 / deviation)
+    distances = tl.sqrt(tl.sum(standardised * standardised, 1) / C.dim)
+    tl.store(query_spreads + first_query + positions, spread * distances, positions < params.queries)
 
-    # The wider a head's groups, the less a small risk says, and the more slowly its error falls from level to level.
-    steepness = C.levels_a_halving / tl.maximum(spread * C.halving_a_spread, C.least_halving)
-    unit = tl.log2(_usual(trait(traits, layout, head, SIZE), groups) / tokens.LN_2)
-    log_totals = _log_totals(queries, keys, trait(traits, layout, head, BIAS), groups, layout, C)
-    tl.store(rough_totals + first_query + places, log_totals, places < layout.queries)
-    offsets = tl.where(places < layout.queries, -log_totals, float("-inf"))
+    # The larger a head's spread, the less a small risk says, and the more slowly its error falls with the risk.
+    levels_per_octave = C.levels_per_halving / tl.maximum(spread * C.halving_per_spread, C.min_halving)
+    unit_risk = tl.log2(_mean(group_stat(group_stats, params, head, VALUE_NORM), groups) / tokens.LN_2)
+    lse = _pooled_lse(queries, pooled_k, group_stat(group_stats, params, head, BIAS), groups, params, C)
+    tl.store(pooled_lse + first_query + positions, lse, positions < params.queries)
+    minus_lse = tl.where(positions < params.queries, -lse, float("-inf"))
 
-    # A turn takes the same tile of several spans. Groups are the rows here, so that a thread has queries to reduce.
-    tiles, lanes = 1 << layout.span_bits, tl.arange(0, C.rows)
+    # An iteration takes the same tile of several spans. Scores are transposed, so a thread has queries to reduce over.
+    tiles, lanes = 1 << params.span_bits, tl.arange(0, C.block)
     risks = tl.zeros([SPANS], tl.float32)
-    for turn in loop(0, tl.cdiv(layout.spans, SPANS) * tiles):
-        first_span, within = (turn >> layout.span_bits) * SPANS, turn & (tiles - 1)
-        some = ((first_span + lanes // GROUPS) * tiles + within) * GROUPS + lanes % GROUPS
-        scores = tl.dot(tokens.load_unmasked(keys, some, C), tl.trans(queries))
-        risk = tl.max(tl.fma(scores, layout.exponent, offsets[None, :]), 1)
-        risk += tl.load(trait(traits, layout, head, STAKE) + some)
+    for i in loop(0, tl.cdiv(params.spans, SPANS) * tiles):
+        first_span, within = (i >> params.span_bits) * SPANS, i & (tiles - 1)
+        offs_n = ((first_span + lanes // GROUPS) * tiles + within) * GROUPS + lanes % GROUPS
+        scores = tl.dot(tokens.load_unmasked(pooled_k, offs_n, C), tl.trans(queries))
+        risk = tl.max(tl.fma(scores, params.scale_log2, minus_lse[None, :]), 1)
+        risk += tl.load(group_stat(group_stats, params, head, BASE_RISK) + offs_n)
         risk = tl.max(tl.where(risk == risk, risk, float("inf")).reshape([SPANS, GROUPS]), 1)
         risks = tl.where(within == 0, risk, tl.maximum(risks, risk))
 
         spans = first_span + tl.arange(0, SPANS)
-        level = (unit - risks) * steepness + C.levels_a_halving
-        level = tl.where((level > 0) & (not has_strays), tl.minimum(level, C.levels - 1), 0.0).to(tl.int32)
+        level = (unit_risk - risks) * levels_per_octave + C.levels_per_halving
+        level = tl.where((level > 0) & (not has_outliers), tl.minimum(level, C.levels - 1), 0.0).to(tl.int32)
         level = tl.where(spans * tiles * C.tile < length, level, C.levels)
-        tl.store(levels_of(levels, layout, head, tile, C) + spans, level.to(tl.int8), spans < layout.spans)
+        tl.store(levels_of(levels, params, head, m_block, C) + spans, level.to(tl.int8), spans < params.spans)

@@ -1,7 +1,8 @@
 """What the plan's kernels share: their arguments, and how they find a head's tokens.
 
-`head` counts through all samples' heads. Every tensor of the plan is contiguous, with that index first. Grouped query
-heads each order the keys for themselves. A score times `layout.exponent` is a power of two, and logarithms are binary.
+`head` indexes batch * heads. Every tensor of the plan is contiguous, with that index first. Under grouped-query
+attention, each query head sorts the keys for itself. A token's `row` is its index in the call's tensors, and its
+`position` is its index in sorted order. A logit is a score times `params.scale_log2`, and logits and LSEs are base 2.
 """
 
 from dataclasses import dataclass
@@ -18,8 +19,8 @@ LN_2 = tl.constexpr(0.6931471805599453)
 
 @dataclass(frozen=True)
 class Config(Rules):
-    rows: int = 0  # what a program holds
-    step: int = 0  # what it takes in one turn of its loop
+    block: int = 0  # the rows that a program works on
+    step: int = 0  # what it takes in one iteration of its loop
 
 
 class MaskStrides(NamedTuple):
@@ -27,20 +28,22 @@ class MaskStrides(NamedTuple):
     key: Offset
 
 
-class Layout(NamedTuple):
+class PlanParams(NamedTuple):
+    """The run-time scalars."""
+
     q: Strides
     k: Strides
     v: Strides
     mask: MaskStrides
     heads: int
     kv_heads: int
-    all_heads: int
+    all_heads: int  # batch * heads
     queries: int
     keys: int
     spans: int
-    span_bits: int
-    groups: int  # with empty ones at the end, so that no loop over them needs a mask
-    exponent: float
+    span_bits: int  # a span is 2^span_bits key tiles
+    groups: int  # of pooled keys, padded with empty ones so that no loop over them needs a mask
+    scale_log2: float
     tolerance: float
 
 
@@ -54,21 +57,21 @@ class Tokens(NamedTuple):
 
 @triton.jit
 def locate(per_head):
-    """(head, this program's number within it)"""
+    """(head, this program's index within that head)"""
     return (tl.program_id(0) // per_head).to(tl.int64), tl.program_id(0) % per_head
 
 
 @triton.jit
-def queries_of(q, layout, head):
-    start = q + head // layout.heads * layout.q.batch + head % layout.heads * layout.q.head
-    return Tokens(start, tl.cast(layout.q.token, tl.int64), layout.queries)
+def queries_of(q, params, head):
+    start = q + head // params.heads * params.q.batch + head % params.heads * params.q.head
+    return Tokens(start, tl.cast(params.q.token, tl.int64), params.queries)
 
 
 @triton.jit
-def keys_of(x, strides, layout, head):
-    kv_head = head % layout.heads // (layout.heads // layout.kv_heads)
-    start = x + head // layout.heads * strides.batch + kv_head * strides.head
-    return Tokens(start, tl.cast(strides.token, tl.int64), layout.keys)
+def keys_of(x, strides, params, head):
+    kv_head = head % params.heads // (params.heads // params.kv_heads)
+    start = x + head // params.heads * strides.batch + kv_head * strides.head
+    return Tokens(start, tl.cast(strides.token, tl.int64), params.keys)
 
 
 @triton.jit
@@ -78,15 +81,15 @@ def of_plan(x, head, count, C: tl.constexpr):
 
 
 @triton.jit
-def of_output(x, layout, head, C: tl.constexpr):
+def of_output(x, params, head, C: tl.constexpr):
     """A head of a contiguous [batch, queries, heads, dim]."""
-    start = x + (head // layout.heads * layout.queries * layout.heads + head % layout.heads) * C.dim
-    return Tokens(start, tl.cast(layout.heads, tl.int64) * C.dim, layout.queries)
+    start = x + (head // params.heads * params.queries * params.heads + head % params.heads) * C.dim
+    return Tokens(start, tl.cast(params.heads, tl.int64) * C.dim, params.queries)
 
 
 @triton.jit
 def load(tokens, rows, C: tl.constexpr):
-    """Zeros past the end."""
+    """Rows past the end read as zeros."""
     pointers = tokens.start + rows[:, None] * tokens.stride + tl.arange(0, C.dim)[None, :]
     return tl.load(pointers, (rows < tokens.count)[:, None], 0.0)
 
@@ -104,38 +107,39 @@ def store(tokens, rows, values, C: tl.constexpr):
 
 
 @triton.jit
-def is_kept(mask, layout, head, keys):
-    kept = keys < layout.keys
+def is_valid_key(mask, params, head, rows):
+    """Whether these keys exist and are not masked."""
+    valid = rows < params.keys
     if mask is not None:
-        kept = tl.load(mask + head // layout.heads * layout.mask.batch + keys * layout.mask.key, kept, 0) != 0
-    return kept
+        valid = tl.load(mask + head // params.heads * params.mask.batch + rows * params.mask.key, valid, 0) != 0
+    return valid
 
 
 @triton.jit
-def kept_keys(lengths, layout, head):
-    """How many keys the mask keeps. In the plan's order they come first."""
-    return layout.keys if lengths is None else tl.load(lengths + head // layout.heads)
+def key_length(lengths, params, head):
+    """How many keys are not masked. They come first in sorted order."""
+    return params.keys if lengths is None else tl.load(lengths + head // params.heads)
 
 
 @triton.jit
-def first_query(layout, head):
+def first_query(params, head):
     """Where a head's queries start in the one array that is sorted: all heads' queries, then all heads' keys."""
-    return head * layout.queries
+    return head * params.queries
 
 
 @triton.jit
-def first_key(layout, head):
-    return tl.cast(layout.all_heads, tl.int64) * layout.queries + head * layout.keys
+def first_key(params, head):
+    return tl.cast(params.all_heads, tl.int64) * params.queries + head * params.keys
 
 
 @triton.jit
-def tokens_at(order, first, count, places):
-    """The tokens that were sorted to these places. `count` for a place past the end."""
-    return (tl.load(order + first + places, places < count, first + count) - first).to(tl.int32)
+def rows_at(order, first, count, positions):
+    """The rows that were sorted to these positions. A position past the end gives `count`."""
+    return (tl.load(order + first + positions, positions < count, first + count) - first).to(tl.int32)
 
 
 @triton.jit
-def sample(draws, COUNT: tl.constexpr, length, salt):
-    """One token from each of COUNT equal runs. Steps of the golden ratio keep them from lining up with a frame."""
-    draws = draws.to(tl.int64)
-    return (((draws << 16) + ((draws + salt * 4099) * 40503 & 65535)) * length // (COUNT << 16)).to(tl.int32)
+def sample(strata, COUNT: tl.constexpr, length, salt):
+    """One token from each of COUNT equal strata. Golden-ratio offsets keep them from lining up with video frames."""
+    strata = strata.to(tl.int64)
+    return (((strata << 16) + ((strata + salt * 4099) * 40503 & 65535)) * length // (COUNT << 16)).to(tl.int32)

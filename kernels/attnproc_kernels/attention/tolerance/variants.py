@@ -21,20 +21,21 @@ from attnproc_kernels.attention.tolerance import (
     sides,
 )
 from attnproc_kernels.attention.tolerance.rules import Rules
-from attnproc_kernels.attention.tolerance.tokens import Config, Layout
+from attnproc_kernels.attention.tolerance.tokens import Config, PlanParams
 from attnproc_kernels.runtime.launch import Card, Pointer, Variant, first_that_fits
 
 
 class Tiles(NamedTuple):
-    rows: int  # 0 where the rules fix it
+    block: int  # 0 where the rules fix it
     step: int
     warps: int
     stages: int  # or fewer, if so many do not fit
 
 
-# For head dims 64 and 128. Triton's disk cache needs the kernels hashed in a fixed order, which these tables see to.
+# For head dims 64 and 128. More work in each program is no faster, even at the shortest lengths.
+# Triton's disk cache needs the kernels to be hashed in a fixed order, which is that of these tables.
 _SKIPPING = {
-    sides.survey_tokens: (Tiles(0, 128, 8, 1), Tiles(0, 128, 8, 1)),
+    sides.token_moments: (Tiles(0, 128, 8, 1), Tiles(0, 128, 8, 1)),
     ordering.tally_members: (Tiles(0, 64, 4, 1), Tiles(0, 128, 8, 1)),
     ordering.move_centres: (Tiles(0, 0, 8, 1), Tiles(0, 0, 8, 1)),
     ordering.rank_tokens: (Tiles(1024, 128, 4, 1), Tiles(1024, 128, 4, 1)),
@@ -51,7 +52,7 @@ _SKIPPING = {
     audit.price_output: (Tiles(0, 0, 1, 1), Tiles(0, 0, 1, 1)),
     audit.judge_heads: (Tiles(0, 0, 4, 1), Tiles(0, 0, 4, 1)),
 }
-_ROUNDING = {
+_QUANTISING = {
     quantisation.find_ranges: (Tiles(0, 64, 4, 1), Tiles(0, 32, 4, 1)),
     quantisation.quantise_keys: (Tiles(0, 64, 4, 1), Tiles(0, 32, 4, 1)),
     quantisation.weigh_queries: (Tiles(128, 0, 4, 1), Tiles(64, 0, 4, 1)),
@@ -62,7 +63,7 @@ _EITHER = {
     draws.draw_queries: (Tiles(128, 64, 8, 1), Tiles(128, 64, 8, 1)),
     cut.choose_routes: (Tiles(0, 8192, 8, 1), Tiles(0, 8192, 8, 1)),
 }
-# Where they differ without wgmma. Timed on an H100 that stood in for sm86.
+# The tiles that differ on cards without wgmma. They were timed on an H100 that emulated sm86.
 _ON_MMA = {
     ordering.tally_members: (Tiles(0, 64, 4, 1), Tiles(0, 64, 4, 1)),
     risk.rank_tiles: (Tiles(32, 32, 4, 3), Tiles(64, 32, 4, 3)),
@@ -71,30 +72,31 @@ _ON_MMA = {
 }
 
 
-def compile_plan(problem: Problem, card: Card, rules: Rules, skips: bool, rounds: bool) -> dict[Any, Variant]:
-    """By kernel."""
-    types, compiled = _argument_types(problem, skips, rounds), {}
-    for kernel, by_dim in ((_SKIPPING if skips else {}) | (_ROUNDING if rounds else {}) | _EITHER).items():
+def compile_plan(problem: Problem, card: Card, rules: Rules, skips: bool, quantises: bool) -> dict[Any, Variant]:
+    """The variant of each kernel that the plan needs."""
+    types, compiled = _argument_types(problem, skips, quantises), {}
+    for kernel, by_dim in ((_SKIPPING if skips else {}) | (_QUANTISING if quantises else {}) | _EITHER).items():
         on_mma = card.target is not None and card.target.arch != 90
-        rows, step, warps, most = (_ON_MMA.get(kernel, by_dim) if on_mma else by_dim)[problem.dim > 64]
+        block, step, warps, max_stages = (_ON_MMA.get(kernel, by_dim) if on_mma else by_dim)[problem.dim > 64]
         tensors = tuple(types[name] for name in kernel.arg_names[:-2])
-        config = Config(**asdict(rules), rows=rows, step=step)
-        variants = (Variant(kernel, tensors, Layout, config, 8, warps, stages) for stages in range(most, 0, -1))
+        config = Config(**asdict(rules), block=block, step=step)
+        stages = range(max_stages, 0, -1)
+        variants = (Variant(kernel, tensors, PlanParams, config, 8, warps, count) for count in stages)
         compiled[kernel] = first_that_fits(variants, card)
     return compiled
 
 
-def _argument_types(problem: Problem, skips: bool, rounds: bool) -> dict[str, Pointer | None]:
+def _argument_types(problem: Problem, skips: bool, quantises: bool) -> dict[str, Pointer | None]:
     """An argument's name means the same tensor in every kernel."""
-    masked, numbers = problem.mask_dtype is not None, Pointer(torch.float32, 4)
+    masked, floats = problem.mask_dtype is not None, Pointer(torch.float32, 4)
     kinds = {
-        "q k v out sorted_q sorted_k sorted_v walked": Pointer(problem.dtype, 8),
-        "covariances centres axes sieves means vectors outputs": Pointer(problem.dtype, 8),
-        "moments sums tallies limits sieve_limits traits rough_totals numbers ranges log_totals stats outcome": numbers,
-        "reaches query_spreads importances mean_importances drawn_errors": numbers,
-        "errors norms": numbers if skips else None,
-        "rounding_errors rounding_norms grid": numbers if rounds else None,
-        "ranks routes skips drawn": Pointer(torch.int32),
+        "q k v out sorted_q sorted_k sorted_v sparse_out": Pointer(problem.dtype, 8),
+        "covariances centroids axes filters pooled tile_outputs split_o": Pointer(problem.dtype, 8),
+        "moments sums tallies limits filter_limits group_stats pooled_lse tile_stats split_lse stats outcome": floats,
+        "ranges radii query_spreads importances mean_importances drawn_errors": floats,
+        "errors norms": floats if skips else None,
+        "quant_errors quant_norms grid": floats if quantises else None,
+        "ranks routes skip_bits drawn": Pointer(torch.int32),
         "cuts": Pointer(torch.int32) if skips else None,
         "levels": Pointer(torch.int8) if skips else None,
         "order": Pointer(torch.int64, 2),

@@ -5,8 +5,8 @@ import math
 import torch
 
 SIDE = 16
-QUICK = {"probes": 64, "draws": 32, "surveyed": 256, "tallied": 1024}
-"""Rules for short inputs."""
+QUICK = {"probes": 64, "draws": 32, "moment_samples": 256, "kmeans_samples": 1024}
+"""Smaller samples, as `Rules` for short inputs."""
 
 
 def scene(tokens, heads=1, dim=64, seed=0, batch=1):
@@ -61,7 +61,7 @@ def _spread_out(count, length, seed):
 
 
 def far_keys(q, k, v, count=8):
-    """A few queries each look at one key, along a direction of their own. Its value is what most of the norm is."""
+    """A few queries each look at one key, along a direction of their own. Its value is most of the norm."""
     rows, keys = _spread_out(count, q.shape[1], 1), _spread_out(count, k.shape[1], 2)
     directions = torch.randn(count, 1, q.shape[3], generator=torch.Generator().manual_seed(3))
     directions *= (30 / q.shape[3] ** 0.5) ** 0.5

@@ -10,9 +10,9 @@ from attnproc_kernels.attention.problem import Problem
 from attnproc_kernels.runtime import cards
 
 
-def reasons(backend="hopper", tolerance=0.05, queries=2**15, keys=None, dim=128, v_dim=None, **traits):
+def reasons(backend="hopper", tolerance=0.05, queries=2**15, keys=None, dim=128, v_dim=None, **options):
     shapes = (torch.Size([1, tokens, 12, dim]) for tokens in (queries, keys or queries))
-    call = Call(Problem(torch.bfloat16, dim, v_dim or dim, **traits), torch.device("cpu"), *shapes)
+    call = Call(Problem(torch.bfloat16, dim, v_dim or dim, **options), torch.device("cpu"), *shapes)
     return "; ".join(choice.refusals(call, backend, tolerance))
 
 

@@ -41,7 +41,7 @@ def test_no_trap_takes_a_head_beyond_twice_the_tolerance(trap, dtype, dim):
 @pytest.mark.parametrize("dtype", [BF16, FP16])
 @pytest.mark.parametrize("dim", [64, 128])
 @pytest.mark.parametrize("trap", [scenes.nothing, scenes.padded_prompt])
-def test_every_kind_of_call_is_within_the_tolerance_and_knows_its_error(trap, dim, dtype):
+def test_every_kind_of_call_is_within_the_tolerance_and_estimates_its_error(trap, dim, dtype):
     inputs, mask = scene(trap, 2**14 + 1, dtype, heads=3, dim=dim, batch=2)
     out, outcome = attend(inputs, mask)
     errors = scenes.errors(out, scenes.exact(*inputs, mask))
@@ -121,9 +121,9 @@ def test_below_a_hundredth_or_for_a_gradient_the_bits_are_exact():
 @pytest.mark.parametrize("dtype", [BF16, FP16])
 @pytest.mark.parametrize("dim", [64, 128])
 @pytest.mark.parametrize("masked", [False, True])
-def test_a_short_call_is_rounded_on_older_cards(masked, dim, dtype):
+def test_a_short_call_is_quantised_on_older_cards(masked, dim, dtype):
     inputs = list(torch.randn(3, 2, 4429, 3, dim, device="cuda", dtype=dtype))
-    inputs[1][0, 5, 0] *= 100  # This head has no room in 8 bits.
+    inputs[1][0, 5, 0] *= 100  # This head cannot be quantised.
     mask = torch.rand(2, 1, 1, 4429, device="cuda") > 0.01 if masked else None
     if masked:
         mask[..., 5], mask[..., 1000:] = True, True
@@ -134,7 +134,7 @@ def test_a_short_call_is_rounded_on_older_cards(masked, dim, dtype):
 
 
 def assert_keeps_the_bound(inputs, tolerance):
-    """And that `measure` knows the worst head's error, but for the output's own rounding."""
+    """Also checks that `measure` knows the worst head's error, but for the output's own rounding."""
     inputs = [x.to("cuda", BF16) for x in inputs]
     out, outcome = attend(inputs, tolerance=tolerance)
     errors = scenes.errors(out, scenes.exact(*inputs))

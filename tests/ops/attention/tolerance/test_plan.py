@@ -1,4 +1,4 @@
-"""The plan's kernels beside the reference, at sizes that Triton's interpreter can bear."""
+"""The plan's kernels against the reference, at sizes that are small enough for Triton's interpreter."""
 
 import pytest
 import torch
@@ -14,7 +14,7 @@ from tests.conftest import ARCHITECTURE
 from tests.ops.attention.tolerance import families, scenes
 
 pytestmark = [pytest.mark.filterwarnings("ignore:All-NaN"), *[pytest.mark.tolerant] * torch.cuda.is_available()]
-WAYS = {"skipping": (True, False), "both": (True, True), "rounding": (False, True)}
+WAYS = {"skipping": (True, False), "both": (True, True), "quantising": (False, True)}
 if ARCHITECTURE:  # A card has only some of them.
     WAYS = {name: way for name, way in WAYS.items() if way[1] == (ARCHITECTURE != 90)}
 every_way = pytest.mark.parametrize("way", WAYS)
@@ -50,37 +50,37 @@ def test_the_kernels_plan_as_the_reference_does(dim, trap, way, device):
     inputs, out, plan, rules = planned(inputs, mask, device, way)
     assert_follows(inputs, mask, out, plan, rules)
 
-    (head,), (skips, rounds), levels = reference.heads(*inputs, mask, dim**-0.5, rules), WAYS[way], None
+    (head,), (skips, quantises), levels = reference.heads(*inputs, mask, dim**-0.5, rules), WAYS[way], None
     if skips:
         head.sort()
-        _, own = head.attend(head.levels(), 0.05, rounds)
+        _, own = head.attend(head.levels(), 0.05, quantises)
         orders = probe.orders(plan, 0, *inputs[:2])
-        for found, expected, strays in zip(
-            orders, (head.query_order, head.key_order), (head.stray_queries, head.stray_keys), strict=True
+        for found, expected, outliers in zip(
+            orders, (head.query_order, head.key_order), (head.outlier_queries, head.outlier_keys), strict=True
         ):
-            assert len(set(found[strays].tolist()) ^ set(expected[strays].tolist())) <= 4
+            assert len(set(found[outliers].tolist()) ^ set(expected[outliers].tolist())) <= 4
         assert plan.chosen.outcome[0, 0, 0].item() == pytest.approx(own.kept, abs=0.1)
         # From here on each step is given the kernels' own result of the step before.
         head.put_in_order(*orders)
         levels = plan.ranking.levels[0].cpu().long()
         assert ((head.levels() - levels).abs() <= 1).all()
-    _, expected = head.attend(levels, 0.05, rounds)
+    _, expected = head.attend(levels, 0.05, quantises)
     assert plan.chosen.routes.tolist() == [expected.route] != [EXACT]
     assert plan.chosen.outcome.flatten().tolist() == pytest.approx([expected.kept, expected.error], rel=0.05, abs=5e-4)
 
 
 @pytest.mark.parametrize("way", [*WAYS][:1])
-def test_the_audit_finds_the_queries_that_no_probe_meets(way, device):
+def test_the_audit_finds_the_queries_that_the_probes_miss(way, device):
     inputs = scenes.repeated_tokens(22, 5, frames=4, tokens=256, noise=0.1)
-    inputs, out, plan, _ = planned(inputs, None, device, way, tolerance=0.02, most_kept=1.0)
+    inputs, out, plan, _ = planned(inputs, None, device, way, tolerance=0.02, max_kept=1.0)
     assert scenes.errors(out, scenes.exact(*inputs)) <= 0.02
     if device.type == "cpu":  # A card's rounding sorts other queries apart, or none.
         assert plan.chosen.cuts == 0 and plan.chosen.routes == EXACT
         assert plan.chosen.outcome.flatten().tolist() == [1, 0]
 
 
-@pytest.mark.parametrize("way", [way for way in WAYS if way == "rounding"])
-def test_rounding_is_judged_by_every_query_and_key(way, device):
+@pytest.mark.parametrize("way", [way for way in WAYS if way == "quantising"])
+def test_quantisation_is_judged_by_every_query_and_key(way, device):
     heads = [scenes.large_queries(factor, tokens=1024, heads=1) for factor in (8, 60)] + [
         scenes.outlier_key(8, 1024, 1)
     ]
@@ -91,11 +91,11 @@ def test_rounding_is_judged_by_every_query_and_key(way, device):
 
 
 @pytest.mark.parametrize("way", [*WAYS][:1])
-def test_odd_tokens_are_strays(way, device):
+def test_low_variance_outliers_are_sorted_apart(way, device):
     inputs = scenes.scene(1500)
     for x in inputs[:2]:
         x *= torch.logspace(0, -2, 64)  # The last channels hardly vary.
-        x[0, [77, 1234], 0, -1] = 1  # Far less than the distance to a centre.
+        x[0, [77, 1234], 0, -1] = 1  # Far less than the distance to a centroid.
     query_order, key_order = probe.orders(planned(inputs, None, device, way)[2], 0, *inputs[:2])
     assert {77, 1234} <= set(query_order[:32].tolist()) & set(key_order[-32:].tolist())
 
@@ -103,7 +103,7 @@ def test_odd_tokens_are_strays(way, device):
 @pytest.mark.parametrize("way", [*WAYS][:1])
 def test_many_keys_are_kept_or_skipped_in_spans(way, device):
     q, k, v = scenes.scene(4200)
-    inputs, out, plan, rules = planned([q[:, :300], k, v], None, device, way, most_spans=32)
+    inputs, out, plan, rules = planned([q[:, :300], k, v], None, device, way, max_spans=32)
     assert plan.ranking.levels.shape == (1, 3, 17) and plan.chosen.outcome[0, 0, 0] < 0.85
     assert_follows(inputs, None, out, plan, rules)
 
