@@ -19,7 +19,7 @@ from attnproc_kernels.runtime import cards
 # Below it, the rounding of bfloat16 would be a large part of the error.
 LEAST = 0.01
 # Of queries and of keys. With fewer, measuring costs more than it saves.
-TOKENS_TO_SKIP, TOKENS_TO_ROUND = 16384, 2048
+TOKENS_TO_SKIP, TOKENS_TO_QUANTISE = 16384, 2048
 DIMS = (64, 128)
 
 
@@ -34,7 +34,7 @@ def refusals(call: Call, backend: str, tolerance: float) -> Iterator[str]:
         yield "it needs a positive scale, and no mask but a bool one of shape [batch, 1, 1, keys]"
     if problem.dim not in DIMS or problem.v_dim != problem.dim:
         yield f"it needs a head dim of 64 or 128 throughout, not {problem.dim} and {problem.v_dim}"
-    if min(queries, keys) < (fewest := TOKENS_TO_ROUND if backend == "mma" else TOKENS_TO_SKIP):
+    if min(queries, keys) < (fewest := TOKENS_TO_QUANTISE if backend == "mma" else TOKENS_TO_SKIP):
         yield f"the call is too short to gain: {queries:,} queries and {keys:,} keys, where {fewest:,} of each pay"
     elif 16 * keys > 17 * queries:
         yield "copies of so many keys would take more than four times the memory of q"
@@ -90,6 +90,6 @@ def within(tolerance: float, call: Call, exact: Choice) -> Choice:
     if kernels is None:
         refused = exact.explanation.refusals | found.refusals
         return exact._replace(explanation=replace(exact.explanation, refusals=refused))
-    ways = ["skips tiles"] * skips + ["rounds q and k to 8 bits"] * kernels.rounds
+    ways = ["skips tiles"] * skips + ["rounds q and k to 8 bits"] * kernels.quantises
     summary = f"{tolerance:g}, and so it {' and '.join(ways)} in each head that allows it"
     return Choice(replace(exact.explanation, tolerance=summary), _Within(kernels, call.problem, tolerance))

@@ -9,7 +9,7 @@ from attnproc.ops.attention.arguments import Call
 from attnproc.ops.attention.tolerance import reference
 from attnproc.runtime.selfcheck import Disagreement, compare, generator
 from attnproc_kernels.attention.problem import Problem
-from attnproc_kernels.attention.tolerance.routes import EXACT, LISTED, ROUNDED
+from attnproc_kernels.attention.tolerance.routes import EXACT, LISTED, QUANTISED
 from attnproc_kernels.attention.tolerance.rules import Rules
 
 _TOLERANCE = 0.05
@@ -23,7 +23,7 @@ def check(kernels: Any, call: Call) -> None:
     out, plan = kernels.bind(*inputs, scale, _TOLERANCE)(*inputs)
 
     listed = LISTED if kernels.skips else EXACT
-    routes = [ROUNDED if kernels.rounds else listed, listed, EXACT] * len(q)
+    routes = [QUANTISED if kernels.quantises else listed, listed, EXACT] * len(q)
     if plan.chosen.routes.tolist() != routes:
         raise Disagreement("its plan differs from plain PyTorch's")
     followed, exact = follow(plan, q, k, v, mask, scale, kernels.rules)

@@ -21,7 +21,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from attnproc.ops.attention.tolerance.ordering import Side, order, sample
-from attnproc_kernels.attention.tolerance.routes import EXACT, LISTED, ROUNDED
+from attnproc_kernels.attention.tolerance.routes import EXACT, LISTED, QUANTISED
 from attnproc_kernels.attention.tolerance.rules import Rules
 
 
@@ -158,7 +158,7 @@ class Head:
             errors, norm = self._quantisation_errors(tolerance)
             spent, allowed = float(errors.sum()), float(errors.sum() + rules.unseen * errors.max())
             if allowed <= (rules.quantisation_share * tolerance) ** 2:
-                choice, budget = Choice(ROUNDED, exact.cut, 1.0, spent**0.5, spent, norm), budget - allowed
+                choice, budget = Choice(QUANTISED, exact.cut, 1.0, spent**0.5, spent, norm), budget - allowed
         if levels is None or probed is None:
             return choice
 
@@ -216,7 +216,7 @@ class Head:
         # Quantisation errs most in large queries, whose outputs the probes' norm leaves out.
         norm = probed.typical_norm.clamp_min(choice.quant_norm)
         # A query that skipped nothing has only the error of quantisation, which its own sample measured better.
-        only_quantised = (importances[positions] == 0) & (choice.route == ROUNDED)
+        only_quantised = (importances[positions] == 0) & (choice.route == QUANTISED)
         audited = (audited / norm).masked_fill(only_quantised, choice.quant_error)
         errors = torch.cat([probed.errors[:, choice.cut] * probed.typical_norm / norm + choice.quant_error, audited])
         expected_picks = self.rules.probes + self.rules.draws * densities[torch.cat([probed.positions, positions])]
@@ -225,7 +225,7 @@ class Head:
     def follow(self, levels: Tensor | None, route: int, cut: int) -> Tensor:
         """The output, in the queries' original order."""
         if levels is None or route == EXACT:
-            out = torch.cat([self._attend(q, route == ROUNDED) for q in self.q.split(self.rules.tile)])
+            out = torch.cat([self._attend(q, route == QUANTISED) for q in self.q.split(self.rules.tile)])
         else:
             out, _ = self._block_sparse(levels, route, cut)
         return out[self.query_order.argsort()]
@@ -237,7 +237,7 @@ class Head:
         """
         outputs, log_odds = [], []
         for q, kept in zip(self.q.split(self.rules.tile), self._by_tile(levels) <= cut, strict=True):
-            out, tile_lse = (x[:, 0] for x in self._attend_sparsely(q, kept.expand(len(q), 1, -1), route == ROUNDED))
+            out, tile_lse = (x[:, 0] for x in self._attend_sparsely(q, kept.expand(len(q), 1, -1), route == QUANTISED))
             outputs.append(out)
             log_odds.append(tile_lse[:, ~kept].logsumexp(1) - tile_lse[:, kept].logsumexp(1))
         distances = self.q_side.standardised[self.query_order].square().mean(1).sqrt()

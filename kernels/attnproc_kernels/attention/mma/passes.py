@@ -13,7 +13,7 @@ from attnproc_kernels.attention.mma.backward import mma_dkv, mma_dq
 from attnproc_kernels.attention.mma.forward import mma_forward
 from attnproc_kernels.attention.mma.tile import Config
 from attnproc_kernels.attention.problem import Problem
-from attnproc_kernels.attention.tolerance.routes import EXACT, LISTED, ROUNDED
+from attnproc_kernels.attention.tolerance.routes import EXACT, LISTED, QUANTISED
 from attnproc_kernels.runtime.launch import Card, Pointer, Variant, first_that_fits
 
 _KERNELS = {"forward": mma_forward, "dq": mma_dq, "dkv": mma_dkv}
@@ -37,7 +37,7 @@ def routes(problem: Problem, card: Card, skips: bool) -> dict[int, Pass]:
     """The forward pass under a tolerance. Unless it `skips` tiles, a quantised head visits every key, with no list."""
     return {
         route: launches.forward_pass(first_that_fits([_route_variant(route, problem, card, skips)], card))
-        for route in ((EXACT, LISTED, ROUNDED) if skips else (EXACT, ROUNDED))
+        for route in ((EXACT, LISTED, QUANTISED) if skips else (EXACT, QUANTISED))
     }
 
 
@@ -60,7 +60,7 @@ def variant(kernel: Kernel, problem: Problem, card: Card, tiles: tuning.Tiles | 
 
 
 def _route_variant(route: int, problem: Problem, card: Card, skips: bool) -> Variant:
-    listed, quantised = skips and route != EXACT, route == ROUNDED
+    listed, quantised = skips and route != EXACT, route == QUANTISED
     problem = replace(problem, mask_dtype=None) if listed else problem
     exact = variant("forward", problem, card, tuning.INT8[problem.dim] if quantised else None)
     q, k, v, out, _, mask, *_ = exact.tensors

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from attnproc_kernels.attention.tolerance import draws, tokens
-from attnproc_kernels.attention.tolerance.cut import EXACT, ROUNDED, quantisation_error, typical_norm
+from attnproc_kernels.attention.tolerance.cut import EXACT, QUANTISED, quantisation_error, typical_norm
 from attnproc_kernels.attention.tolerance.draws import SPLITS
 from attnproc_kernels.attention.tolerance.probes import position_of
 
@@ -68,7 +68,7 @@ def judge_heads(
         probes, index = tl.arange(0, C.probes), head * C.draws + tl.arange(0, C.draws)
         norm, quant_error = typical_norm(norms, head, C.probes, C), tl.zeros([], tl.float32)
         if quant_errors is not None:
-            if route == ROUNDED:
+            if route == QUANTISED:
                 # Quantisation errs most in large queries, whose outputs the probes' norm leaves out.
                 norm = tl.maximum(norm, typical_norm(quant_norms, head, C.draws, C))
                 quant_error = quantisation_error(quant_errors, quant_norms, head, C)[0]
@@ -78,7 +78,7 @@ def judge_heads(
         audited, positions = tl.load(drawn_errors + index) / norm, tl.load(drawn + index)
         # A query that skipped nothing has only the error of quantisation, which its own sample measured better.
         skipped_nothing = tl.load(importances + tokens.first_query(params, head) + positions) == 0
-        audited = tl.where(skipped_nothing & (route == ROUNDED), quant_error, audited)
+        audited = tl.where(skipped_nothing & (route == QUANTISED), quant_error, audited)
         squared += _weighted_sum(audited, positions, importances, mean_importances, params, head, C)
         passes = tl.sqrt(squared) <= params.tolerance
         tl.store(outcome + 2 * head + 1, tl.where(passes, tl.sqrt(squared), 0.0))

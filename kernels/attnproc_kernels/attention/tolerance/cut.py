@@ -18,7 +18,7 @@ from attnproc_kernels.attention.tolerance import tokens
 from attnproc_kernels.attention.tolerance.risk import levels_of
 from attnproc_kernels.runtime.interpreter import loop
 
-EXACT, LISTED, ROUNDED = map(tl.constexpr, (route_names.EXACT, route_names.LISTED, route_names.ROUNDED))
+EXACT, LISTED, QUANTISED = map(tl.constexpr, (route_names.EXACT, route_names.LISTED, route_names.QUANTISED))
 
 
 @triton.jit
@@ -73,7 +73,7 @@ def choose_routes(errors, norms, levels, quant_errors, quant_norms, routes, cuts
     if quant_errors is not None:
         measured, allowed = quantisation_error(quant_errors, quant_norms, head, C)
         if tl.sqrt(allowed) <= C.quantisation_share * params.tolerance:
-            route, budget, spent = route + ROUNDED, budget - allowed, measured
+            route, budget, spent = route + QUANTISED, budget - allowed, measured
     if errors is not None:
         cut, cut_error = _loosest_cut(errors, norms, head, budget, C)
         share = _share_kept(levels, params, head, cut, C)

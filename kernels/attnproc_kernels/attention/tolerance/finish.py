@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from attnproc_kernels.attention.tolerance import tokens
-from attnproc_kernels.attention.tolerance.cut import EXACT, ROUNDED
+from attnproc_kernels.attention.tolerance.cut import EXACT, QUANTISED
 from attnproc_kernels.attention.tolerance.pooled_keys import BIAS, group_stat, pooled_of
 from attnproc_kernels.runtime.interpreter import loop
 
@@ -49,7 +49,7 @@ def add_pooled_keys(
         kept_ref = tl.load(stats + index, exists, 0.0)
         if grid is not None:  # Quantised scores lack q . midpoint, which the pooled keys' scores have.
             midpoint = tl.load(grid + 2 * head * C.dim + tl.arange(0, C.dim))
-            kept_ref += tl.where(route == ROUNDED, tl.sum(queries.to(tl.float32) * midpoint[None, :], 1), 0.0)
+            kept_ref += tl.where(route == QUANTISED, tl.sum(queries.to(tl.float32) * midpoint[None, :], 1), 0.0)
         log_sum = tl.load(stats + tl.cast(params.all_heads, tl.int64) * params.queries + index, exists, 0.0)
         kept_lse = tl.fma(kept_ref, params.scale_log2, log_sum)
         # No pooled key's logit exceeds their LSE, so no running maximum is needed. The clamp is for scores so large

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from attnproc_kernels.attention.problem import Problem
 from attnproc_kernels.attention.tolerance.planner import Measured, Plan, Planner, new_by_head
-from attnproc_kernels.attention.tolerance.routes import EXACT, ROUNDED, Operands, Routes
+from attnproc_kernels.attention.tolerance.routes import EXACT, QUANTISED, Operands, Routes
 from attnproc_kernels.attention.tolerance.rules import Rules
 from attnproc_kernels.attention.tolerance.variants import compile_plan
 from attnproc_kernels.runtime.launch import Card
@@ -18,8 +18,8 @@ Run = Callable[[Tensor, Tensor, Tensor, Tensor | None], tuple[Tensor, Plan]]
 class TolerantKernels:
     def __init__(self, problem: Problem, card: Card, routes: Routes, skips: bool, rules: Rules | None = None) -> None:
         self.problem, self.routes, self.rules = problem, routes, rules or Rules(problem.dim)
-        self.skips, self.rounds = skips, ROUNDED in routes.variants
-        self.plan_variants = compile_plan(problem, card, self.rules, skips, self.rounds)
+        self.skips, self.quantises = skips, QUANTISED in routes.variants
+        self.plan_variants = compile_plan(problem, card, self.rules, skips, self.quantises)
         self.variants = {**self.plan_variants, **routes.variants}
 
     def bind(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, tolerance: float) -> Run:
@@ -37,7 +37,7 @@ class TolerantKernels:
     def _bind_quantising(
         self, planner: Planner, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float
     ) -> Callable[..., tuple[Tensor, Plan]]:
-        quantised = self.routes.bind(ROUNDED, q, k, v, mask, scale)
+        quantised = self.routes.bind(QUANTISED, q, k, v, mask, scale)
 
         def run(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> tuple[Tensor, Plan]:
             k8, grid, measured = planner.quantise(q, k, v, mask)
@@ -61,14 +61,14 @@ class TolerantKernels:
             ranking, k, v = planner.rank(*inputs)
             of_cuts = planner.measure_cuts(q, ranking, k, v)
             k8, grid, of_quantisation = k, None, Measured()
-            if self.rounds:
+            if self.quantises:
                 k8, grid, of_quantisation = planner.quantise(q, k, v, _sorted_mask(ranking.lengths, keys))
             plan = Plan(planner.cut(ranking.levels, of_cuts, of_quantisation), ranking, grid)
             # The block-sparse pass overwrites sorted q with its output: it is done with a query by then.
             sorted_q, lists, skip_bits = planner.list_tiles(q, ranking, plan.chosen)
             stats = q.new_empty((2, batch, heads, queries), dtype=torch.float32)
             for route, launch in sparse.items():
-                route_k = k8 if route == ROUNDED else k
+                route_k = k8 if route == QUANTISED else k
                 launch(Operands(sorted_q, route_k, v, sorted_q, plan.chosen.routes, None, stats, lists, grid))
             del k, k8, v, route_k
             out, importances = planner.finish(q, plan, skip_bits, sorted_q, stats)

@@ -4,9 +4,9 @@ Each head takes one route, which the plan chooses on the GPU. The host launches 
 and a block whose head takes another ends at once. The exact route comes last, so it also serves the heads that fail
 their audit.
 
-    EXACT    as with no tolerance
-    LISTED   only the key tiles on each list. It leaves statistics, so that the stand-ins can be added
-    ROUNDED  q and k in 8 bits, and listed too if the call is long enough to skip tiles
+    EXACT      as with no tolerance
+    LISTED     only the key tiles on each list. It leaves statistics, so that the pooled keys can be added
+    QUANTISED  q and k in 8 bits, and listed too if the call is long enough to skip tiles
 """
 
 from collections.abc import Callable, Mapping
@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
-EXACT, LISTED, ROUNDED = range(3)
+EXACT, LISTED, QUANTISED = range(3)
 
 
 class Operands(NamedTuple):

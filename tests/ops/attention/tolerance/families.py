@@ -6,19 +6,19 @@ from attnproc_kernels.attention.common import block_sparse
 from attnproc_kernels.attention.problem import LOG2_E
 from attnproc_kernels.attention.tolerance.family import FamilyRoutes
 from attnproc_kernels.attention.tolerance.kernels import TolerantKernels
-from attnproc_kernels.attention.tolerance.routes import EXACT, LISTED, ROUNDED
+from attnproc_kernels.attention.tolerance.routes import EXACT, LISTED, QUANTISED
 from attnproc_kernels.runtime.launch import Card
 
 
-def kernels(problem, device, skips, rounds, rules):
+def kernels(problem, device, skips, quantises, rules):
     if device.type == "cpu":
-        card, routes = Card.of(device), TorchRoutes([EXACT, *[LISTED] * skips, *[ROUNDED] * rounds])
+        card, routes = Card.of(device), TorchRoutes([EXACT, *[LISTED] * skips, *[QUANTISED] * quantises])
     else:
         from attnproc_kernels.attention.hopper import passes as hopper
         from attnproc_kernels.attention.mma import passes as mma
 
         card = Card.of(torch.device("cuda", 0))
-        routes = FamilyRoutes(mma.routes(problem, card, skips) if rounds else hopper.routes(problem, card, "m128"))
+        routes = FamilyRoutes(mma.routes(problem, card, skips) if quantises else hopper.routes(problem, card, "m128"))
     return TolerantKernels(problem, card, routes, skips, rules)
 
 
@@ -29,16 +29,16 @@ class TorchRoutes:
     def bind(self, route, q, k, v, mask, scale):
         def launch(x):
             for index in (x.routes == route).nonzero()[:, 0].tolist():
-                _attend(x, index, route == ROUNDED, mask, scale)
+                _attend(x, index, route == QUANTISED, mask, scale)
 
         return launch
 
 
-def _attend(x, index, rounded, mask, scale):
+def _attend(x, index, quantised, mask, scale):
     batch, head = divmod(index, x.q.shape[2])
     k, v = (y[batch, :, head // (x.q.shape[2] // y.shape[2])].float() for y in (x.k, x.v))
     for tile, q in enumerate(x.q[batch, :, head].float().split(128)):
-        if rounded:
+        if quantised:
             q = q * x.grid[index, 1]
             step = q.abs().amax(1, keepdim=True) / 127
             q = (q / step).round() * step

@@ -8,7 +8,7 @@ from attnproc.ops.attention.tolerance import probe, reference
 from attnproc.runtime.selfcheck import Disagreement, compare
 from attnproc_kernels.attention.problem import Problem
 from attnproc_kernels.attention.tolerance import probes, variants
-from attnproc_kernels.attention.tolerance.routes import EXACT, ROUNDED
+from attnproc_kernels.attention.tolerance.routes import EXACT, QUANTISED
 from attnproc_kernels.attention.tolerance.rules import Rules
 from tests.conftest import ARCHITECTURE
 from tests.ops.attention.tolerance import families, scenes
@@ -86,7 +86,7 @@ def test_quantisation_is_judged_by_every_query_and_key(way, device):
     ]
     inputs, out, plan, _ = planned([torch.cat(x, 2) for x in zip(*heads, strict=True)], None, device, way)
     error = scenes.errors(out, scenes.exact(*inputs))[0, 0].item()
-    assert plan.chosen.routes.tolist() == [ROUNDED, EXACT, EXACT]
+    assert plan.chosen.routes.tolist() == [QUANTISED, EXACT, EXACT]
     assert error > 0.01 and plan.chosen.outcome[0, 0, 1].item() == pytest.approx(error, rel=0.15)
 
 
@@ -138,6 +138,6 @@ def test_the_self_check_passes_and_can_fail(way, device):
     kernels.bind = lambda *_: lambda *_: results[0]  # As recycled memory would.
     with pytest.raises(Disagreement, match="output"):
         probe.check(kernels, call)
-    results[0][1].chosen.routes.fill_(ROUNDED)
+    results[0][1].chosen.routes.fill_(QUANTISED)
     with pytest.raises(Disagreement, match="plan differs"):
         probe.check(kernels, call)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from attnproc.ops.attention.tolerance import reference
-from attnproc_kernels.attention.tolerance.routes import EXACT, LISTED, ROUNDED
+from attnproc_kernels.attention.tolerance.routes import EXACT, LISTED, QUANTISED
 from attnproc_kernels.attention.tolerance.rules import Rules
 from benchmarks.clips import Clip
 from tests.ops.attention.tolerance import scenes
@@ -52,7 +52,7 @@ def test_noise_has_nothing_to_skip_but_can_be_quantised():
     (error,), (choice,) = attend(q, k, v)
     assert choice.route == EXACT and error < 1e-5
     (error,), (choice,) = attend(q, k, v, quantises=True)
-    assert (choice.route, choice.kept) == (ROUNDED, 1) and 0.005 < error < 0.03
+    assert (choice.route, choice.kept) == (QUANTISED, 1) and 0.005 < error < 0.03
     assert attend(q, k, v, tolerance=0.01, quantises=True, skips=False)[1][0].route == EXACT
 
 
@@ -67,7 +67,7 @@ def test_quantisation_is_refused_where_it_makes_a_score_too_noisy():
 @pytest.mark.parametrize(("factor", "tolerance", "some_are_quantised"), [(20, 0.02, False), (10, 0.05, True)])
 def test_quantisation_is_judged_by_every_query(factor, tolerance, some_are_quantised):
     errors, choices = attend(*scenes.large_queries(factor, heads=4), tolerance=tolerance, quantises=True, skips=False)
-    assert errors.max() <= tolerance and any(choice.route == ROUNDED for choice in choices) == some_are_quantised
+    assert errors.max() <= tolerance and any(choice.route == QUANTISED for choice in choices) == some_are_quantised
     assert [choice.error for choice in choices] == pytest.approx(errors.tolist(), rel=0.15, abs=1e-5)
 
 
@@ -91,9 +91,9 @@ def test_quantisation_and_skipping_share_one_tolerance():
     (quant_error,), _ = attend(q, k, v, quantises=True, skips=False, tolerance=0.9)
     tolerance = 3 * quant_error.item()
     (error,), (both,) = attend(q, k, v, quantises=True, tolerance=tolerance)
-    assert both.route == ROUNDED and quant_error < error <= tolerance
+    assert both.route == QUANTISED and quant_error < error <= tolerance
     assert both.error == pytest.approx(error.item(), rel=0.15)
-    assert attend(q, k, v, quantises=True, tolerance=quant_error.item())[1][0].route != ROUNDED
+    assert attend(q, k, v, quantises=True, tolerance=quant_error.item())[1][0].route != QUANTISED
 
 
 @pytest.mark.parametrize("quantises", [False, True])
@@ -103,7 +103,7 @@ def test_a_nan_reaches_the_output_as_in_exact_attention(which, quantises):
     inputs[which][0, 1001, 0, 7] = torch.nan
     out, choices = reference.attention(*inputs, None, 0.125, 0.05, quantises=quantises)
     assert out.isnan().equal(scenes.exact(*inputs).isnan())
-    assert choices[1].route == (ROUNDED if quantises else LISTED)
+    assert choices[1].route == (QUANTISED if quantises else LISTED)
 
 
 def test_a_sample_that_sees_no_key_gives_zeros():
