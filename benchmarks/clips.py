@@ -1,4 +1,4 @@
-"""Trained attention at a video's length, as a stand-in for a video model's.
+"""Trained attention at a video's length, as a proxy for a video model's.
 
 DINOv2-small (Meta, Apache 2.0) looks at each frame of a pan over one of scikit-image's photos, and the frames' q, k
 and v are joined into one sequence. A query then finds its neighbours, and its match in every other frame.
@@ -8,7 +8,6 @@ import os
 from typing import NamedTuple
 from unittest import mock
 
-import numpy
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -25,22 +24,23 @@ class Clip(NamedTuple):
     frames: int = 32
     side: int = 32  # in tokens
 
+    @property
+    def tokens(self) -> int:
+        return self.frames * self.side**2
+
     @torch.no_grad()
-    def layers(self, device: torch.device, model: str = MODEL, picture: numpy.ndarray | None = None) -> list[Layer]:
-        """Twelve of them, each float32 [1, frames * side², 6, 64]. `picture` takes the place of the named photo."""
+    def layers(self, device: torch.device) -> list[Layer]:
+        """Twelve of them, each float32 [1, tokens, 6, 64]."""
+        from skimage import data
         from transformers import AutoModel
 
-        if picture is None:
-            from skimage import data
-
-            picture = getattr(data, self.photo)()
         size = self.side * PATCH
-        photo = torch.tensor(picture).movedim(2, 0)[None] / 255
+        photo = torch.tensor(getattr(data, self.photo)()).movedim(2, 0)[None] / 255
         scene = F.interpolate(photo, (size + DOWN, size + ACROSS), mode="bicubic")[0]
         offsets = ((DOWN * frame // self.frames, ACROSS * frame // self.frames) for frame in range(self.frames))
         frames = torch.stack([scene.narrow(1, y, size).narrow(2, x, size) for y, x in offsets])
         frames += GRAIN * torch.randn(frames.shape, generator=torch.Generator().manual_seed(0))
-        network = AutoModel.from_pretrained(model, attn_implementation="sdpa").to(device).float()
+        network = AutoModel.from_pretrained(MODEL, attn_implementation="sdpa").to(device).float()
         with mock.patch.object(F, "scaled_dot_product_attention", wraps=F.scaled_dot_product_attention) as sdpa:
             network(((frames - 0.45) / 0.226).to(device))
         calls = ([x.transpose(1, 2)[:, 1:].flatten(0, 1)[None] for x in call.args[:3]] for call in sdpa.call_args_list)

@@ -1,44 +1,70 @@
-"""What the first-use check costs a variant beyond compilation: python -m benchmarks.selfcheck_cost FILE.
+"""What the self-check costs each variant beyond compilation: attention and the prologue, in inference and training."""
 
-The variants are those of each family's attention and prologue, in inference and in training.
-"""
-
-import argparse
-import itertools
-import json
 import time
 from collections.abc import Callable
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
 
 import attnproc
-from attnproc.cli.common import hardware, versions
-from attnproc.cli.shapes import SHAPES
+from attnproc.cli.bench.results import Record
+from attnproc.cli.bench.timing import Stopwatch
+from attnproc.cli.shapes import SHAPES, Shape
 from attnproc.ops.prologue.function import prologue
 from attnproc.runtime import selfcheck
 from attnproc.settings import Settings
-from attnproc_kernels.attention.hopper import kernels  # noqa: F401  Loading Gluon is no part of the check.
 from attnproc_kernels.prologue import Norm, Rope, Stream
-from attnproc_kernels.runtime import launch
-
-NAMES = ["flux-joint", "flux-joint-padded", "sd3-joint", "sd15-self-d40", "sd15-self-d160", "sdxl-cross", "vae-mid"]
 
 
-def use_every_variant(device: torch.device) -> None:
-    for name, training in itertools.product(NAMES, (False, True)):
-        q, k, v, _, mask = SHAPES[name].draw(device, torch.bfloat16)
-        attnproc.explain(q.requires_grad_(training), k, v, mask=mask)
-    for kind, heads, dim in ("rms", 24, 128), ("layer", 48, 64):
-        x = torch.ones(1, 64, heads, dim, device=device, dtype=torch.bfloat16, requires_grad=True)
-        weight, table = x.new_ones(dim, requires_grad=True), torch.ones(64, dim, device=device)
-        stream = Stream(x, Norm(kind, 1e-6, False, weight), Rope(table, table, False))
+class Prologue(NamedTuple):
+    norm: str
+    heads: int
+    dim: int
+
+
+_SHAPES = ["flux-joint", "flux-joint-padded", "sd3-joint", "sd15-self-d40", "sd15-self-d160", "sdxl-cross", "vae-mid"]
+USES: dict[str, Shape | Prologue] = {name: SHAPES[name] for name in _SHAPES}
+USES |= {"prologue-rms": Prologue("rms", 24, 128), "prologue-layer": Prologue("layer", 48, 64)}
+
+
+def use(what: Shape | Prologue, dtype: torch.dtype, device: torch.device) -> None:
+    if isinstance(what, Shape):
+        q, k, v, _, mask = what.draw(device, dtype)
+        for training in False, True:
+            attnproc.explain(q.requires_grad_(training), k, v, mask=mask)
+    else:
+        x = torch.ones(1, 64, what.heads, what.dim, device=device, dtype=dtype, requires_grad=True)
+        weight, table = x.new_ones(what.dim, requires_grad=True), torch.ones(64, what.dim, device=device)
+        stream = Stream(x, Norm(what.norm, 1e-6, False, weight), Rope(table, table, False))
         prologue(stream, settings=Settings()).sum().backward()
 
 
-def timed(function: Callable[..., Any], log: list[float]) -> Callable[..., Any]:
+def measure(what: Shape | Prologue, dtype: torch.dtype, against: str, watch: Stopwatch) -> Record:
+    # Both need Triton, which the other sections do not. Loading Gluon is no part of the check.
+    from attnproc_kernels.attention.hopper import kernels  # noqa: F401
+    from attnproc_kernels.runtime import launch
+
+    compilations: list[float] = []
+    judgements: list[float] = []
+    judge, checks = _timed(selfcheck._judge, judgements), []
+
+    def check(variant: str, *arguments: Any) -> Any:
+        compilations.clear()
+        verdict = judge(variant, *arguments)
+        checks.append({"variant": variant, "seconds": judgements[-1] - sum(compilations), "cause": verdict.cause})
+        return verdict
+
+    with (
+        mock.patch.object(launch, "_compile", _timed(launch._compile, compilations)),
+        mock.patch.object(selfcheck, "_judge", check),
+    ):
+        use(what, dtype, watch.device)
+    print(*checks, sep="\n")
+    return {"checks": checks}
+
+
+def _timed(function: Callable[..., Any], log: list[float]) -> Callable[..., Any]:
     def call(*arguments: Any) -> Any:
         start = time.perf_counter()
         result = function(*arguments)
@@ -46,32 +72,3 @@ def timed(function: Callable[..., Any], log: list[float]) -> Callable[..., Any]:
         return result
 
     return call
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("file", type=Path, help="the JSON file to write")
-    path, device = parser.parse_args().file, torch.device("cuda")
-    records: list[dict[str, Any]] = []
-    checks: list[float] = []
-    compilations: list[float] = []
-    judge = timed(selfcheck._judge, checks)
-
-    def record(what: str, *arguments: Any) -> Any:
-        compilations.clear()
-        verdict = judge(what, *arguments)
-        records.append({"variant": what, "seconds": checks[-1] - sum(compilations), "cause": verdict[0]})
-        print(f"{records[-1]['seconds'] * 1000:6.1f} ms  {what}")
-        return verdict
-
-    with (
-        mock.patch.object(launch, "_compile", timed(launch._compile, compilations)),
-        mock.patch.object(selfcheck, "_judge", record),
-    ):
-        use_every_variant(device)
-    document = {"hardware": hardware(device), "versions": versions(), "records": records}
-    path.write_text(json.dumps(document, indent=1) + "\n", encoding="utf-8")
-
-
-if __name__ == "__main__":
-    main()

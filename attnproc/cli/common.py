@@ -59,7 +59,7 @@ def half_dtype(device: torch.device, wanted: torch.dtype) -> torch.dtype:
 
 
 def as_stock_would(device: torch.device) -> contextlib.AbstractContextManager[None]:
-    """Where the card stands in for an older one, SDPA has only that one's kernels."""
+    """Where the card emulates an older one, SDPA has only that one's kernels."""
     if not cards.emulated(device):
         return contextlib.nullcontext()
     return sdpa_kernel([*(SDPA_BACKENDS[name] for name in stock_kernels(device)), SDPBackend.MATH])
@@ -75,6 +75,7 @@ def hardware(device: torch.device) -> str:
         return f"{device.type.upper()} ({platform.machine()})"
     card = torch.cuda.get_device_properties(device)
     architecture = card.gcnArchName if torch.version.hip else f"sm{card.major}{card.minor}"
+    # Stored results hold these words, and resume only on the same `hardware`.
     role = f" as a stand-in for {generation}" if (generation := cards.emulated(device)) else ""
     return f"{card.name} ({architecture}, {card.total_memory / 2**30:.0f} GiB){role}"
 

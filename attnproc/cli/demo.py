@@ -33,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--prompt", help="for a pipeline that takes one")
     add("--steps", type=positive(int), help="denoising steps (default: the pipeline's own)")
-    add("--seed", type=int, default=0)
+    add("--seed", type=int, default=0, help="default: 0")
     add("--dtype", choices=DTYPES, help="default: on a GPU, fp16 for a UNet and bf16 for a transformer; otherwise fp32")
     add("--tolerance", type=tolerance, default=0.0, help="patch with it, and show what it did (default: 0, exact)")
     add("--offload", action="store_true", help="keep only the component at work on the GPU")

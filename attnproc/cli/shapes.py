@@ -1,8 +1,9 @@
 """The attention shapes of real models, and the exact results that kernels are compared with."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -19,34 +20,46 @@ class Inputs(NamedTuple):
 
 @dataclass(frozen=True)
 class Shape:
+    """One attention call: what every benchmark of a kernel runs on."""
+
     batch: int
     heads: int
     queries: int
     keys: int
     dim: int
+    kv_heads: int | None = None  # where they are fewer than the heads
+    v_dim: int | None = None  # where it is not `dim`
+    causal: bool = False
     padding: range | None = None  # the keys that a mask hides
     sharpness: float = 1.0  # the standard deviation of the scores
+    change: Callable[[Inputs], Inputs] | None = None  # makes other inputs of the random ones
 
     def __str__(self) -> str:
-        sizes = f"{self.batch} x {self.heads} x {self.queries} x {self.keys} x {self.dim}"
+        heads, dim = (
+            "/".join(map(str, filter(None, x))) for x in ((self.heads, self.kv_heads), (self.dim, self.v_dim))
+        )
+        sizes = f"{self.batch} x {heads} x {self.queries} x {self.keys} x {dim}" + ", causal" * self.causal
         masked = f", {len(self.padding)} keys masked" if self.padding else ""
         return sizes + masked + (f", q times {self.sharpness:g}" if self.sharpness != 1 else "")
 
     def flops(self, backward: bool) -> int:
         """Two matmuls forward and five backward, the usual count, however many a kernel really does."""
-        return (7 if backward else 2) * 2 * self.batch * self.heads * self.queries * self.keys * self.dim
+        over_dim, over_v_dim = (4, 3) if backward else (1, 1)
+        channels = over_dim * self.dim + over_v_dim * (self.v_dim or self.dim)
+        return 2 * self.batch * self.heads * self.queries * self.keys * channels
 
     def draw(self, device: torch.device, dtype: torch.dtype) -> Inputs:
-        generator = torch.Generator(device).manual_seed(0)
-        q, k, v, d_out = (
-            torch.randn(self.batch, length, self.heads, self.dim, generator=generator, device=device, dtype=dtype)
-            for length in (self.queries, self.keys, self.keys, self.queries)
-        )
+        random = partial(torch.randn, generator=torch.Generator(device).manual_seed(0), device=device, dtype=dtype)
+        kv_heads, v_dim = self.kv_heads or self.heads, self.v_dim or self.dim
+        q = random(self.batch, self.queries, self.heads, self.dim)
+        k, v = (random(self.batch, self.keys, kv_heads, dim) for dim in (self.dim, v_dim))
+        d_out = random(self.batch, self.queries, self.heads, v_dim)
         mask = None
         if self.padding:
             mask = torch.ones(1, 1, 1, self.keys, dtype=torch.bool, device=device)
             mask[..., self.padding.start : self.padding.stop] = False
-        return Inputs(q * self.sharpness, k, v, d_out, mask)
+        inputs = Inputs(q * self.sharpness, k, v, d_out, mask)
+        return self.change(inputs) if self.change else inputs
 
 
 SHAPES = {
@@ -77,8 +90,11 @@ def relative_error(got: Tensor, exact: Tensor) -> float:
     return ((got.double() - exact.double()).norm() / exact.double().norm()).item()
 
 
-def exact_head(inputs: Inputs, backward: bool) -> list[Tensor]:
-    """The last head of the last sample, in float64: its output, or its dq, dk and dv."""
+def exact_head(inputs: Inputs, backward: bool, causal: bool = False) -> list[Tensor]:
+    """The last head of the last sample, in float64: its output, or its dq, dk and dv.
+
+    A query that sees no key gets zeros. Under grouped heads, dk and dv hold only this head's share.
+    """
     # Apple's GPUs have no float64.
     place = "cpu" if inputs.q.is_mps else inputs.q.device
     q, k, v, d_out = (x[-1, :, -1].to(place).double() for x in inputs[:4])
@@ -88,8 +104,12 @@ def exact_head(inputs: Inputs, backward: bool) -> list[Tensor]:
     for rows in torch.arange(len(q), device=place).split(2048):
         scores = q[rows] @ k.T / math.sqrt(q.shape[-1])
         if inputs.mask is not None:
-            scores = scores.masked_fill(~inputs.mask.flatten().to(place), -math.inf)
-        out = scores.softmax(-1) @ v
+            mask = inputs.mask[-1, -1].to(place).expand(len(q), -1)[rows]
+            scores = scores.masked_fill(~mask, -math.inf) if mask.dtype == torch.bool else scores + mask
+        if causal:
+            scores = scores.masked_fill(torch.arange(len(k), device=place) > rows[:, None], -math.inf)
+        blind = scores.isneginf().all(-1, keepdim=True)
+        out = scores.masked_fill(blind, 0).softmax(-1) @ v * ~blind
         if backward:
             out.backward(d_out[rows])
         outputs.append(out.detach())

@@ -1,4 +1,4 @@
-"""A mask in a few numbers, and a stand-in for it that is made from those."""
+"""A mask in a few numbers, and a mask like it that is rebuilt from those."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from attnproc.cli.shapes import Inputs
 from attnproc_kernels.attention.problem import varies_along
 
 AXES = "bhqk"
@@ -60,19 +61,20 @@ class Mask:
         seen = PATTERNS[self.pattern](rows[:, None], keys, real[rows, None], real[keys], self.reach)
         return seen.expand(len(rows), len(keys))
 
-    def stand_in(self, batch: int, heads: int, device: torch.device) -> Tensor:
-        """For this many samples and heads, broadcast as the model's own mask is."""
+    def __call__(self, inputs: Inputs) -> Inputs:
+        """The inputs with such a mask, broadcast as the model's own is."""
+        (batch, _, heads, _), device = inputs.q.shape, inputs.q.device
         shape = [min(batch, self.shape[0]), min(heads, self.shape[1]), *self.shape[2:]]
         stored = [size if name in self.varies else 1 for name, size in zip(AXES, shape, strict=True)]
-        dtype = getattr(torch, self.dtype)
+        dtype = torch.bool if self.dtype == "bool" else inputs.q.dtype
         if self.pattern == "noise":
             noise = torch.randn(stored, device=device, generator=torch.Generator(device).manual_seed(0))
-            return (noise > -1 if dtype == torch.bool else noise.to(dtype)).expand(shape)
+            return inputs._replace(mask=(noise > -1 if dtype == torch.bool else noise.to(dtype)).expand(shape))
         plane = self.sees(torch.arange(stored[2], device=device))[:, : stored[3]]
         if self.values:
             hidden, seen = (torch.tensor(float(value), dtype=dtype, device=device) for value in self.values)
             plane = torch.where(plane, seen, hidden)
-        return plane.expand(stored).contiguous().expand(shape)
+        return inputs._replace(mask=plane.expand(stored).contiguous().expand(shape))
 
     def __str__(self) -> str:
         return f"{self.dtype} mask by {self.varies} ({self.pattern})"

@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
 
-from benchmarks.denoisers.kinds import Kind
+from attnproc.cli.shapes import Shape
+from benchmarks.denoisers.calls import shape_of
 
 # A new float tensor with more elements than this is an activation, and stays without values.
 MOST_REAL_FLOATS = 2**22
@@ -26,7 +27,7 @@ class Recorder(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.calls: Counter[Kind] = Counter()
+        self.calls: Counter[Shape] = Counter()
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
@@ -63,7 +64,7 @@ class Recorder(TorchFunctionMode):
         is_causal: bool = False,
         **options: Any,
     ) -> Tensor:
-        self.calls[Kind.of(query, key, value, attn_mask, is_causal)] += 1
+        self.calls[shape_of(query, key, value, attn_mask, is_causal)] += 1
         return torch.empty(*query.shape[:-1], value.shape[-1], dtype=query.dtype, device="meta")
 
 

@@ -1,7 +1,14 @@
-"""Which classes of diffusers denoise, and the attention calls of each."""
+"""Rewrite benchmarks/denoiser-calls.json, in a few minutes on a CPU: `python -m benchmarks.denoisers.recording`.
+
+Each denoiser that diffusers exports runs once on its stock processors, in bfloat16 and with no weights. The configs
+are the classes' defaults, which are not always a released checkpoint's. The sizes are the pipelines' defaults, or usual
+ones where there are none, and the prompt has 40 tokens. Only calls of SDPA are recorded: not FlexAttention, nor
+attention that is written as matrix products.
+"""
 
 import contextlib
 import itertools
+import sys
 import traceback
 from collections import Counter
 from pathlib import Path
@@ -14,8 +21,8 @@ from torch.nn.attention import flex_attention
 
 from attnproc.cli.common import one_line
 from attnproc.cli.models import cast_as_loaded
-from benchmarks.denoisers import kinds
-from benchmarks.denoisers.kinds import Calls, Kind
+from attnproc.cli.shapes import Shape
+from benchmarks.denoisers.calls import RECORDED, Calls, describe, write
 from benchmarks.denoisers.recipes import RECIPES
 from benchmarks.denoisers.recorder import Recorder
 
@@ -57,7 +64,7 @@ def build(name: str) -> Any:
 
 
 @torch.no_grad()
-def calls_of(name: str) -> Counter[Kind]:
+def calls_of(name: str) -> Counter[Shape]:
     model = build(name)
     with (
         # Neither of these takes the meta device. attnproc leaves calls of FlexAttention alone, so they are not noted.
@@ -71,7 +78,6 @@ def calls_of(name: str) -> Counter[Kind]:
 
 def record(names: list[str], path: Path) -> int:
     """The exit status is 1 if a model has no recipe, or fails on the one that it has."""
-    path.touch()  # A path that cannot be written should fail now.
     calls: Calls = {}
     left_out = {name: reason for name, reason in NOT_RECORDED.items() if name in names}
     failures = {name: "has no recipe" for name in names if name not in RECIPES and name not in left_out}
@@ -82,13 +88,17 @@ def record(names: list[str], path: Path) -> int:
             traceback.print_exc()
             failures[name] = one_line(error)
             continue
-        print(name, *(f"{count:5} of {kind}" for kind, count in found.items()), sep="\n", flush=True)
+        print(name, *(f"{count:5} of {describe(shape)}" for shape, count in found.items()), sep="\n", flush=True)
         if not found:
             left_out[name] = "runs, and makes no call of SDPA"
-        for kind, count in found.items():
-            calls.setdefault(kind, {})[name] = count
+        for shape, count in found.items():
+            calls.setdefault(shape, {})[name] = count
     for name, reason in (left_out | failures).items():
         print(f"Left out: {name}: {reason}")
     header = {"diffusers": diffusers.__version__, "denoisers": len(names), "left_out": left_out | failures}
-    kinds.write(path, header, [{"kind": kind.as_json(), "models": models} for kind, models in calls.items()])
+    write(path, header, calls)
     return int(bool(failures))
+
+
+if __name__ == "__main__":
+    sys.exit(record(exported_denoisers(), RECORDED))

@@ -1,5 +1,6 @@
 import gc
 import json
+import subprocess
 import time
 import weakref
 from dataclasses import replace
@@ -10,7 +11,7 @@ import pytest
 import torch
 
 from attnproc.cli import bench, main
-from attnproc.cli.bench import kernels, steps, timing
+from attnproc.cli.bench import kernels, results, steps, timing
 from attnproc.cli.bench.plan import SECTIONS, Case, select
 from attnproc.cli.bench.results import Results, row
 from attnproc.cli.bench.timing import Stopwatch
@@ -54,7 +55,8 @@ def measure(tiny, device):
 @pytest.mark.parametrize("name", ["sdxl-cross", "flux-joint-padded"])
 def test_kernels_are_timed_and_checked(measure, section, name):
     record = measure(section, name, "sdpa")
-    assert record["speedup"] > 0 and record["backends"]
+    assert record["speedup"] > 0 and record["backends"] and record["spread"] >= 0
+    assert record.items() >= results.provenance().items()
     for side in ("theirs", "ours"):
         assert 0 < record[side]["error"] < TOLERANCE
         assert record[side]["memory"] > 0 if ON_GPU else record[side]["memory"] is None
@@ -195,6 +197,17 @@ def test_the_exact_head_is_torchs_in_float64():
     assert not head_error([dq, dk, dv * torch.nan], exact_head(inputs, backward=True)) < 1
 
 
+@pytest.mark.parametrize("kind", ["causal", "bool", "bias"])
+def test_the_exact_head_takes_grouped_heads_and_any_mask(kind):
+    shape = Shape(2, 4, 90, 90, 8, kv_heads=2, v_dim=4, causal=kind == "causal")
+    seen = (torch.rand(2, 1, 90, 90) < 0.5) & (torch.arange(90) < 89)[:, None]  # The last query sees no key.
+    mask = {"bool": seen, "bias": torch.randn(1, 4, 1, 90, dtype=torch.float64)}.get(kind)
+    inputs = shape.draw(torch.device("cpu"), torch.float64)._replace(mask=mask)
+    for backward in False, True:  # The output, and then dq.
+        theirs = kernels._torchs_passes("sdpa", shape, inputs, backward)()
+        assert head_error(theirs[:1], exact_head(inputs, backward, shape.causal)[:1]) < 1e-14
+
+
 @pytest.mark.parametrize("host", [False, True])
 def test_sides_alternate_and_the_heating_rounds_do_not_count(monkeypatch, host):
     now, turns = [0.0], []
@@ -210,6 +223,34 @@ def test_sides_alternate_and_the_heating_rounds_do_not_count(monkeypatch, host):
     result = watch.compare(partial(side, "theirs", 0.003), partial(side, "ours", 0.002), host=host)
     assert turns == ["theirs", "ours"] * 8
     assert result["speedup"] == pytest.approx(1.5) and result["ours"]["seconds"] == pytest.approx(0.002)
+
+
+def test_the_spread_is_the_range_of_the_repeats_over_their_median():
+    record = timing.summarise([4, 6, 4], [2, 2, 4])
+    assert (record["speedup"], record["spread"]) == (2, 1)
+    assert (record["theirs"], record["ours"]) == ({"seconds": 4, "spread": 0.5}, {"seconds": 2, "spread": 1})
+
+
+def test_a_record_names_its_commit_and_its_kernels(tmp_path, monkeypatch):
+    def git(*arguments):
+        command = ["git", "-C", tmp_path, "-c", "user.name=test", "-c", "user.email=test@example.com", *arguments]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
+
+    def provenance(folder, source):
+        (tmp_path / folder).mkdir(parents=True, exist_ok=True)
+        (tmp_path / folder / "kernel.py").write_bytes(source)
+        monkeypatch.setattr(results.attnproc_kernels, "__path__", [str(tmp_path / folder)])
+        return results.provenance.__wrapped__()
+
+    monkeypatch.delenv("ATTNPROC_COMMIT", raising=False)
+    git("init")
+    git("commit", "--allow-empty", "--no-gpg-sign", "--message=First")
+    checkout = provenance("kernels/package", b"x = 1\n")
+    assert checkout.pop("commit") == git("rev-parse", "--short", "HEAD")
+    assert provenance(".venv/site-packages/package", b"x = 1\r\n") == checkout  # That commit is the user's own.
+    monkeypatch.setenv("ATTNPROC_COMMIT", "abc1234")
+    edited = provenance("kernels/package", b"x = 2\n")
+    assert edited["commit"] == "abc1234" and edited["kernels_digest"] != checkout["kernels_digest"]
 
 
 def test_what_is_asked_of_cuda():
@@ -229,6 +270,7 @@ def test_selection():
         Case("forward", "flux-joint", "fp16", "flex"),
         Case("step", "flux", "fp16", "stock"),
     ]
+    assert [case.name for case in select(["step"], ["sd35*", "wan"], [], [], False)] == ["sd35", "sd35-832x1216", "wan"]
     full = select([*SECTIONS], [], [], [], full=True)
     assert {case.section for case in full} == set(SECTIONS) - {"fastest", "fastest-both"}
     uses = [(str(MODELS[case.name].config), case.dtype) for case in full if case.against == "stock"]

@@ -13,7 +13,7 @@ from tqdm import tqdm
 from attnproc import dispatch
 from attnproc.cli.bench import kernels, steps
 from attnproc.cli.bench.plan import ON_ANY_DEVICE, SECTIONS, WITH_TOLERANCE, Case, select
-from attnproc.cli.bench.results import HEADER, Record, Results, row
+from attnproc.cli.bench.results import HEADER, Record, Results, provenance, row
 from attnproc.cli.bench.timing import Stopwatch
 from attnproc.cli.common import (
     DTYPES,
@@ -32,7 +32,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     listed = "; ".join(f"{name}: {section.summary}" for name, section in SECTIONS.items())
     add = parser.add_argument
     add("sections", nargs="*", metavar="SECTION", help=f"{listed} (default: forward backward step; with no GPU, cpu)")
-    add("--only", nargs="+", default=[], metavar="NAME", help="the shapes and models to measure; --list shows them")
+    add(
+        "--only",
+        nargs="+",
+        default=[],
+        metavar="NAME",
+        help="workloads, or patterns such as 'flux*'; --list shows them",
+    )
     add("--dtype", nargs="+", default=[], choices=DTYPES, help="default: bf16; fp16 before Ampere; fp32 on a CPU")
     add(
         "--against",
@@ -42,7 +48,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="for forward and backward; fa3 is FlashAttention-3 and sage SageAttention, if installed (default: sdpa)",
     )
     add("--tolerance", type=tolerance, default=0.0, help=f"for {', '.join(WITH_TOLERANCE)} (default: 0, exact)")
-    add("--full", action="store_true", help="all that the published tables hold; SECTION and --only narrow it")
+    add(
+        "--full", action="store_true", help="more dtypes, rivals and models, as published; SECTION and --only narrow it"
+    )
     add(
         "--seconds",
         type=positive(float),
@@ -123,7 +131,8 @@ def measure(case: Case, watch: Stopwatch, tolerance: float = 0.0) -> Record:
         traceback.print_exc()
         figures = {"failed": one_line(error)}
     spent = round(time.perf_counter() - start, 1)
-    return {"workload": str(workload), "backends": sorted(dispatch.backends_used()), "spent": spent} | figures
+    record = {"workload": str(workload), "backends": sorted(dispatch.backends_used()), "spent": spent}
+    return record | provenance() | figures
 
 
 def _still_works(device: torch.device) -> bool:

@@ -38,11 +38,11 @@ def measure_passes(
     if peer and (refusal := peer.refusal(inputs, backward)):
         return {"refused": refusal}
     try:
-        theirs = _peers_passes(peer, inputs, backward) if peer else _torchs_passes(against, inputs, backward)
+        theirs = _peers_passes(peer, inputs, backward) if peer else _torchs_passes(against, shape, inputs, backward)
     except Absent as absence:
         return {"refused": str(absence), "absent": True}
-    ours = passes(partial(attention, mask=inputs.mask, backend=backend, tolerance=tolerance), inputs, backward)
-    exact = exact_head(inputs, backward)
+    attend = partial(attention, mask=inputs.mask, causal=shape.causal, backend=backend, tolerance=tolerance)
+    ours, exact = passes(attend, inputs, backward), exact_head(inputs, backward, shape.causal)
     try:
         their_error = head_error(theirs(), exact)
     except (RuntimeError, ValueError, AssertionError) as error:  # SageAttention checks its arguments by assert
@@ -61,8 +61,9 @@ def measure_passes(
         result = watch.compare(watch.graphed(theirs), watch.graphed(ours))
     result["theirs"] |= {"memory": memory[0], "error": their_error if math.isfinite(their_error) else None}
     result["ours"] |= {"memory": memory[1], "error": our_error}
-    if against == "sdpa":
-        result["theirs"]["kernel"] = default_sdpa_kernel(inputs, backward)
+    if against == "sdpa" and not shape.causal and not shape.kv_heads:  # The look-up takes neither option.
+        q, k, v = (x.detach().transpose(1, 2).requires_grad_(backward) for x in inputs[:3])
+        result["theirs"]["kernel"] = torch_private.default_sdpa_kernel(q, k, v, inputs.mask)
     if peer:
         result["theirs"]["version"] = peer.version()
     return result | {"flops": shape.flops(backward)}
@@ -120,15 +121,11 @@ def _peers_passes(peer: Peer, inputs: Inputs, backward: bool) -> Call:
     return passes(heads_last(peer.load()), Inputs(q, k, v, d_out, inputs.mask), backward)
 
 
-def _torchs_passes(name: str, inputs: Inputs, backward: bool) -> Call:
-    return passes(heads_last(_torchs_kernel(name, inputs)), inputs, backward)
-
-
-def _torchs_kernel(name: str, inputs: Inputs) -> Attend:
-    if name == "flex":
-        return _flex(inputs)
-    sdpa = partial(scaled_dot_product_attention, attn_mask=inputs.mask)
-    return sdpa if name == "sdpa" else sdpa_kernel(SDPA_BACKENDS[name])(sdpa)
+def _torchs_passes(name: str, shape: Shape, inputs: Inputs, backward: bool) -> Call:
+    grouped = bool(shape.kv_heads)
+    sdpa = partial(scaled_dot_product_attention, attn_mask=inputs.mask, is_causal=shape.causal, enable_gqa=grouped)
+    kernel = sdpa if name == "sdpa" else _flex(inputs) if name == "flex" else sdpa_kernel(SDPA_BACKENDS[name])(sdpa)
+    return passes(heads_last(kernel), inputs, backward)
 
 
 def _flex(inputs: Inputs) -> Attend:
@@ -141,8 +138,3 @@ def _flex(inputs: Inputs) -> Attend:
     # After a few shapes, torch.compile would stop compiling and run FlexAttention's slow reference instead.
     torch.compiler.reset()
     return partial(torch.compile(flex_attention.flex_attention, dynamic=False), block_mask=block_mask)
-
-
-def default_sdpa_kernel(inputs: Inputs, backward: bool) -> str:
-    q, k, v = (x.detach().transpose(1, 2).requires_grad_(backward) for x in inputs[:3])
-    return torch_private.default_sdpa_kernel(q, k, v, inputs.mask)

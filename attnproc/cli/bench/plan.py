@@ -1,5 +1,6 @@
 """What can be measured, and which of it a command line asks for."""
 
+import fnmatch
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ import torch
 from attnproc.cli.bench import kernels, steps
 from attnproc.cli.bench.peers import PEERS
 from attnproc.cli.common import DTYPES, UsageError, half_dtype
-from attnproc.cli.models import MODELS
+from attnproc.cli.models import MODELS, Denoiser
 from attnproc.cli.shapes import SHAPES
 from attnproc.ops.attention.serving import best_device
 
@@ -27,7 +28,7 @@ class Case(NamedTuple):
 class Section:
     summary: str
     measure: Callable[..., dict[str, Any]]  # (workload, dtype, against, stopwatch) -> figures
-    workloads: Mapping[str, Any]
+    workloads: Mapping[str, Any]  # shapes or models, by name
     usual: Sequence[str]  # the workloads that are measured when none is named, but the large ones only by --full
     rivals: Sequence[str]  # the first is the default
 
@@ -43,6 +44,7 @@ _CPU_SHAPES = ["sd15-self-d40", "sd15-self-d80", "sd15-cross-d40"]
 _COMPILED = ["sd35", "flux", "flux-full", "cogvideox", "wan"]
 _TRAINED = ["sdxl", "flux", "flux-full", "cogvideox"]
 
+# A checkout's `python -m benchmarks` adds its own.
 SECTIONS = {
     "forward": Section("the forward kernel", _forward, SHAPES, [*SHAPES], kernels.RIVALS),
     "backward": Section("the forward and backward kernels", _backward, SHAPES, [*SHAPES], _TRAINING_RIVALS),
@@ -65,16 +67,17 @@ MAIN_MODELS = ("sd15", "sdxl", "sd35", "flux", "cogvideox")
 
 
 def select(
-    sections: Sequence[str], names: Sequence[str], dtypes: Sequence[str], rivals: Sequence[str], full: bool
+    sections: Sequence[str], patterns: Sequence[str], dtypes: Sequence[str], rivals: Sequence[str], full: bool
 ) -> list[Case]:
-    """The cases to measure, in the order to measure them. An empty `names`, `dtypes` or `rivals` means the usual."""
+    """The cases to measure, in the order to measure them. No patterns, dtypes or rivals means the usual ones."""
     for section in sections:
         if section not in SECTIONS:
             raise UsageError(f"no section is called {section!r}; choose from {', '.join(SECTIONS)}")
     known = {name: None for section in sections for name in SECTIONS[section].workloads}
-    for name in names:
-        if name not in known:
-            raise UsageError(f"{name!r} is not measured by {', '.join(sections)}; choose from {', '.join(known)}")
+    for pattern in patterns:
+        if not fnmatch.filter(known, pattern):
+            raise UsageError(f"{pattern!r} is not measured by {', '.join(sections)}; choose from {', '.join(known)}")
+    names = [name for pattern in patterns for name in fnmatch.filter(known, pattern)]
 
     if full:
         cases = [case for case in _product(sections, names, [*DTYPES], kernels.RIVALS) if _is_published(case)]
@@ -85,9 +88,8 @@ def select(
     families = [(denoiser.model_class, denoiser.config) for denoiser in MODELS.values()]
 
     def position(case: Case) -> tuple[bool, int, str]:
-        if case.name not in MODELS:
+        if not isinstance(denoiser := SECTIONS[case.section].workloads[case.name], Denoiser):
             return False, -1, ""
-        denoiser = MODELS[case.name]
         return case.section == "cold", families.index((denoiser.model_class, denoiser.config)), case.dtype
 
     return sorted(dict.fromkeys(cases), key=position)

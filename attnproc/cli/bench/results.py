@@ -1,11 +1,16 @@
 """The results of a run: their JSON file, and how one reads on a terminal."""
 
+import functools
+import hashlib
 import json
+import os
+import subprocess
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import attnproc_kernels
 from attnproc.cli.bench.plan import Case
 from attnproc.cli.common import UsageError
 from attnproc.ops.attention.serving import served_by
@@ -66,6 +71,22 @@ class Results:
             raise UsageError(f"cannot write {path}: {error.strerror}") from error
 
 
+@functools.cache
+def provenance() -> dict[str, str]:
+    """Which code is measured. An installed package has no commit, but a digest of the kernels needs no git."""
+    kernels = Path(attnproc_kernels.__path__[0])
+    sources = sorted(path.read_text(encoding="utf-8") for path in kernels.rglob("*.py"))
+    found = {"kernels_digest": hashlib.sha256("".join(sources).encode()).hexdigest()[:12]}
+    if commit := os.environ.get("ATTNPROC_COMMIT"):  # For a copy of a checkout that left .git behind.
+        return {"commit": commit} | found
+    # The repository is named, or git would take the project of whoever has a virtual environment inside theirs.
+    git = ["git", f"--git-dir={kernels.parents[1] / '.git'}", "rev-parse", "--short", "HEAD"]
+    try:
+        return {"commit": subprocess.run(git, capture_output=True, text=True, check=True).stdout.strip()} | found
+    except (OSError, subprocess.CalledProcessError):
+        return found
+
+
 def duration(seconds: float) -> str:
     unit, scale = ("s", 1.0) if seconds >= 0.9995 else ("ms", 1e3) if seconds >= 0.9995e-3 else ("us", 1e6)
     return f"{seconds * scale:.3g} {unit}"
@@ -82,14 +103,14 @@ def teraflops(record: Record, side: str) -> str:
 
 def both(record: Record, figure: str, show: Callable[[Any], str]) -> str:
     """One figure as "theirs / ours", or nothing where it was not measured."""
-    values = [record[side].get(figure) for side in ("theirs", "ours")]
+    values = [record.get(side, {}).get(figure) for side in ("theirs", "ours")]
     return "" if values == [None, None] else " / ".join("-" if value is None else show(value) for value in values)
 
 
 _CASE = "{:<12} {:<19} {:<5} {:<17} "
-_FIGURES = "{:>7} {:>19} {:>13} {:>13} {:>17}  {}"
+_FIGURES = "{:>7} {:>6} {:>19} {:>13} {:>13} {:>17}  {}"
 HEADER = "Pairs read theirs / ours.\n" + (_CASE + _FIGURES).format(
-    *Case._fields, "speedup", "time", "TFLOP/s", "peak MiB", "error", "backend"
+    *Case._fields, "speedup", "spread", "time", "TFLOP/s", "peak MiB", "error", "backend"
 )
 
 
@@ -99,6 +120,7 @@ def row(case: Case, record: Record) -> str:
             return _CASE.format(*case) + f"{outcome}: {record[outcome]}"
     return _CASE.format(*case) + _FIGURES.format(
         f"{record['speedup']:.2f}x" if "speedup" in record else "",
+        f"{record['spread']:.1%}" if "spread" in record else "",
         both(record, "seconds", duration),
         f"{teraflops(record, 'theirs')} / {teraflops(record, 'ours')}" if "flops" in record else "",
         both(record, "memory", mebibytes),

@@ -3,7 +3,7 @@
 import gc
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +17,20 @@ ROUNDS = 7
 HEATING_ROUNDS = 2
 # Few enough launches to fit the driver's queue. Once that is full, a launch waits for the GPU.
 BURST = 100
+
+
+def spread(repeats: Sequence[float]) -> float:
+    """Their range, relative to their median."""
+    return (max(repeats) - min(repeats)) / statistics.median(repeats)
+
+
+def summarise(theirs: Sequence[float], ours: Sequence[float]) -> dict[str, Any]:
+    """Each side's median time and the median of their ratios, each with its spread."""
+    ratios = [their_time / our_time for their_time, our_time in zip(theirs, ours, strict=True)]
+    return {"speedup": statistics.median(ratios), "spread": spread(ratios)} | {
+        side: {"seconds": statistics.median(times), "spread": spread(times)}
+        for side, times in (("theirs", theirs), ("ours", ours))
+    }
 
 
 @dataclass(frozen=True)
@@ -44,15 +58,11 @@ class Stopwatch:
         return statistics.mean(bursts) / BURST
 
     def compare(self, theirs: Call, ours: Call, *, host: bool = False) -> dict[str, Any]:
-        """Each side's median time, and the median of their ratios. Both must have been called before."""
+        """Both must have been called before."""
         clock = self.host_seconds_per_call if host else self.seconds_per_call
         counted = [(call, max(2, int(self.seconds / self.seconds_per_call(call, 2)))) for call in (theirs, ours)]
         rounds = [[clock(call, calls) for call, calls in counted] for _ in range(ROUNDS)][HEATING_ROUNDS:]
-        return {
-            "speedup": statistics.median(their_time / our_time for their_time, our_time in rounds),
-            "theirs": {"seconds": statistics.median(times[0] for times in rounds)},
-            "ours": {"seconds": statistics.median(times[1] for times in rounds)},
-        }
+        return summarise(*zip(*rounds, strict=True))
 
     def graphed(self, call: Call) -> Call:
         """A warm call as the replay of a CUDA graph, which leaves host time out."""

@@ -1,0 +1,302 @@
+"""The published tables, in Markdown. `benchmarks.render` puts each where a page names it."""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from attnproc.cli.bench import plan
+from attnproc.cli.bench.plan import LONG_SHAPES, Case
+from attnproc.cli.bench.results import Record, Results, both, duration, mebibytes, provenance, teraflops
+from attnproc.ops.attention.serving import served_by
+from benchmarks import sections
+from benchmarks.denoisers.calls import RECORDED
+from benchmarks.training_examples import EXAMPLES
+
+FOLDER = Path(__file__).parent
+SECTIONS = plan.SECTIONS | sections.SECTIONS
+RIVALS = {
+    "fa3": "FlashAttention-3",
+    "fa3-deterministic": "FlashAttention-3, deterministic",
+    "sage": "SageAttention",
+    "flash": "FlashAttention-2",
+    "flex": "FlexAttention",
+    "efficient": "SDPA's efficient kernel",
+}
+PLAN_STAGES = {
+    "Ordering": "token_moments tally_members move_centres rank_tokens make_sieves mark_outliers sort",
+    "Pooled keys and risk": "pool_keys weigh_stakes rank_tiles",
+    "Probes and lists": "probe_tiles price_cuts choose_routes list_tiles",
+    "Kept tiles": "hopper_forward",
+    "Adding the pooled keys": "add_pooled_keys",
+    "Audit": "draw_queries probe_output price_output judge_heads",
+}
+CLIP_LAYERS = 12
+
+Records = dict[Case, Record]
+Show = Callable[[Record], str]
+
+
+def read(name: str) -> Results:
+    return Results.read(FOLDER / f"{name}.json")
+
+
+def select(results: Results, section: str, dtype: str | None = None, against: str | None = None) -> Records:
+    """In the section's own order, whichever runs they came from. By default, beside its usual rival."""
+    names, against = [*SECTIONS[section].workloads], against or SECTIONS[section].rivals[0]
+    cases = [x for x in results.records if (x.section, x.against) == (section, against) and dtype in (None, x.dtype)]
+    return {case: results.records[case] for case in sorted(cases, key=lambda x: (names.index(x.name), x.dtype))}
+
+
+def markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    top, *lines = (f"| {' | '.join(row)} |\n" for row in (header, *rows))
+    return top + "|---" * len(header) + "|\n" + "".join(lines)
+
+
+def speedup(record: Record) -> str:
+    return f"{record['speedup']:.2f}×"
+
+
+def cell(record: Record | None, show: Show = speedup) -> str:
+    """A measurement that failed or was refused keeps its place, and says so."""
+    if record is None:
+        return "–"
+    return next((outcome for outcome in ("failed", "refused") if outcome in record), None) or show(record)
+
+
+def workload(record: Record) -> str:
+    return record["workload"].replace(" x ", "×")
+
+
+def side_by_side(file: str, dtype: str, *columns: tuple[str, str, Show]) -> str:
+    """A workload a row. A column is a title, a section, and what to show of that section's record."""
+    results = read(file)
+    by_name = {each: {case.name: x for case, x in select(results, each, dtype).items()} for _, each, _ in columns}
+    names = dict.fromkeys(name for records in by_name.values() for name in records)
+    rows = ([name, *(cell(by_name[section].get(name), show) for _, section, show in columns)] for name in names)
+    return markdown(["Name", *(title for title, *_ in columns)], rows)
+
+
+class Row(NamedTuple):
+    title: str
+    section: str
+    dtype: str = "bf16"
+    show: Show = speedup
+
+
+def listing(file: str, *rows: Row) -> str:
+    """A section a row, which lists its workloads. One with no record is left out."""
+    results, lines = read(file), []
+    for title, section, dtype, show in rows:
+        if cells := [f"{case.name} {cell(x, show)}" for case, x in select(results, section, dtype).items()]:
+            lines.append([title if dtype == "bf16" else f"{title}, {dtype}", ", ".join(cells)])
+    return markdown(["Measured", "Results"], lines)
+
+
+def stale() -> str:
+    """The records whose digest of the kernels is not today's, by file. A CPU runs none of the kernels."""
+    by_file, today = {}, provenance()["kernels_digest"]
+    for path in sorted({*FOLDER.rglob("*.json")} - {RECORDED}):
+        results = Results.read(path)
+        older = {case: x for case, x in results.records.items() if x.get("kernels_digest") != today}
+        if older and not results.hardware.startswith("CPU"):
+            names = ["all"] if older == results.records else dict.fromkeys(f"{x.section} {x.name}" for x in older)
+            by_file[path.relative_to(FOLDER).as_posix()] = ", ".join(names)
+    listed = "; ".join(f"`{file}` ({names})" for file, names in by_file.items())
+    return (
+        f"These records are older than the kernels: {listed}.\n" if listed else "No record is older than the kernels.\n"
+    )
+
+
+def machine() -> str:
+    results = read("h100")
+    return f"{results.hardware}; {', '.join(f'{name} {version}' for name, version in results.versions.items())}.\n"
+
+
+def rivals() -> str:
+    records = read("h100").records
+    rows = (
+        [title, passes, *(cell(records.get(Case(section, name, "bf16", against))) for name in LONG_SHAPES)]
+        for section, passes in (("forward", "forward"), ("backward", "both"))
+        for against, title in RIVALS.items()
+        if any((case.section, case.against) == (section, against) for case in records)
+    )
+    return markdown(["Against", "Passes", *LONG_SHAPES], rows)
+
+
+def tritons() -> str:
+    """A release a column, from files that one card measured."""
+    runs = [Results.read(path) for path in FOLDER.glob("tritons/*.json")]
+    runs.sort(key=lambda run: [int(part) for part in run.versions["triton"].split(".")[:2]])
+    rows = (
+        [f"{case.name}, {case.dtype}"]
+        + ["/".join(cell(run.records.get(x)) for x in (case, case._replace(section="backward"))) for run in runs]
+        for case in select(runs[0], "forward")
+    )
+    return markdown(["Name", *(run.versions["triton"] for run in runs)], rows)
+
+
+def slower_calls() -> str:
+    calls = select(read("h100-denoisers"), "denoisers")
+    slower = sorted((x.get("speedup", 0), case.name, cell(x)) for case, x in calls.items() if x.get("speedup", 0) < 1)
+    listed = ", ".join(f"{name} {figure}" for _, name, figure in slower)
+    return f"Of {len(calls)} calls, {len(slower)} are slower than default SDPA: {listed}.\n"
+
+
+def profiles() -> str:
+    def row(case: Case, record: Record) -> list[str]:
+        ours = record["ours"]
+        times = ours["seconds"], sum(ours["kinds"].values()), ours["kinds"]["attention"]
+        return [case.name, *(f"{x * 1e3:.3g}" for x in times), f"{ours['watts']:.0f}", f"{ours['megahertz']:.0f}"]
+
+    records = select(read("h100-profiles"), "profile")
+    header = ["Name", "Time, ms", "In GPU kernels", "In attention", "Watts", "MHz"]
+    return markdown(header, map(row, records, records.values()))
+
+
+def on_both_cards(section: str) -> dict[str, tuple[Record, Record]]:
+    """Each case under a tolerance on the H100, and on its emulation of sm86."""
+    own, older = (select(read(file), section) for file in ("h100-tolerance", "h100-as-sm86-tolerance"))
+    return {case.name: (own[case], older[case]) for case in own}
+
+
+def tolerance_clips() -> str:
+    rows = (
+        [
+            *(own["workload"], f"{own['tolerance']:g}", f"**{speedup(own)}**", speedup(older), f"{own['kept']:.0%}"),
+            f"{own['estimated_error']:.3f} / {own['mean_error']:.3f}",
+            f"{max(own['worst_error'], older['worst_error']):.4f}",
+            f"{own['heads_over'] + older['heads_over']} of {own['heads'] + older['heads']}",
+        ]
+        for own, older in on_both_cards("clips").values()
+    )
+    errors = ["Mean error, estimated / true", "Worst head", "Heads over"]
+    return markdown(["Clip", "Tolerance", "H100", "As sm86", "Tiles kept", *errors], rows)
+
+
+def tolerance_noise() -> str:
+    """Exact attention's own speedups stand on the benchmarks' page, so here they only give a ratio."""
+
+    def row(name: str, exact: tuple[Record, Record], tolerant: tuple[Record, Record]) -> list[str]:
+        ratios = (f"{x['speedup'] / y['speedup']:.2f}×" for x, y in zip(tolerant, exact, strict=True))
+        return [name, *map(speedup, tolerant), " / ".join(ratios)]
+
+    cases = on_both_cards("noise")
+    names = {"flux-joint": "flux-joint, noise", "wan-1.3b": "wan-1.3b, noise", "wan": "A step of Wan, random weights"}
+    rows = (row(title, cases[f"{name}-0"], cases[f"{name}-0.05"]) for name, title in names.items())
+    return markdown(["Case, at 0.05", "H100", "As sm86", "Against our exact attention, H100 / sm86"], rows)
+
+
+def tolerance_profile() -> str:
+    """A stage that no record has gets no column. A kernel that no stage has is an error."""
+    stage_of = {kernel: stage for stage, kernels in PLAN_STAGES.items() for kernel in kernels.split()}
+    records = [own for own, _ in on_both_cards("clips").values() if own["tolerance"] == 0.05]
+    stages = sorted({stage_of[kernel] for x in records for kernel in x["kernels"]}, key=[*PLAN_STAGES].index)
+
+    def row(record: Record) -> list[str]:
+        times = (sum(x for name, x in record["kernels"].items() if stage_of[name] == stage) for stage in stages)
+        return [record["workload"], *(duration(x / CLIP_LAYERS) for x in (record["theirs"]["seconds"], *times))]
+
+    return markdown(["Clip", "cuDNN", *stages], map(row, records))
+
+
+def tolerance_small_wan() -> str:
+    def row(run: Record) -> list[str]:
+        psnr = f"{run['mean_psnr']:.1f} / {run['worst_psnr']:.1f}"
+        if run["run"] == "another seed":
+            return ["Another seed", psnr, "", ""]
+        name = {None: "Stock attention", 0: "Exact"}.get(run["tolerance"], f"Tolerance {run['tolerance']}")
+        name += f", first {run['exact_steps']} steps exact" if run["exact_steps"] else ""
+        kept = f"{run['kept']:.0%}" if run["tolerance"] else ""
+        return [name, "" if run["tolerance"] == 0 else psnr, kept, duration(run["seconds_a_step"])]
+
+    runs = read("h100-small-wan").records[Case("video", "small-wan", "bf16", "stock")]["runs"]
+    return markdown(["Run", "PSNR in dB, mean / worst", "Tiles kept", "A step"], map(row, runs))
+
+
+def examples(package: str) -> str:
+    columns: dict[str, Show] = {
+        "Backend": lambda x: ", ".join(x["backends"]),
+        "Step, stock / attnproc": lambda x: both(x, "seconds", lambda seconds: f"{seconds * 1e3:.1f} ms"),
+        "Peak, stock / attnproc": lambda x: both(x, "memory", lambda size: f"{size / 2**30:.2f} GiB"),
+        "Loss gap": lambda x: f"{x['gaps']['loss']:.3%}",
+        "Gradient gap": lambda x: f"{x['gaps']['grad_norm']:.3%}",
+    }
+    results = read("h100-examples")
+    rows = (
+        [record["workload"], case.dtype, *(cell(record, show) for show in columns.values())]
+        for case, record in select(results, "examples").items()
+        if EXAMPLES[case.name].package == package
+    )
+    source = "Measured on an {}, with torch {torch} and diffusers {diffusers}.\n"
+    return f"{markdown(['Model', 'Type', *columns], rows)}\n{source.format(results.hardware, **results.versions)}"
+
+
+def emulated(card: str) -> str:
+    titles = {"forward": "Forward", "inputs": "Real inputs", "backward": "Both passes", "step": "Eager", "lora": "LoRA"}
+    return listing(f"h100-as-{card}", *(Row(titles[each], each, x) for each in titles for x in ("bf16", "fp16")))
+
+
+TABLES: dict[str, Callable[[], str]] = {
+    "machine": machine,
+    "stale": stale,
+    "step": lambda: side_by_side(
+        "h100",
+        "bf16",
+        ("Model", "step", workload),
+        ("Speedup", "step", speedup),
+        ("Peak MiB", "step", lambda x: both(x, "memory", mebibytes).replace(" ", "")),
+    ),
+    "other-steps": lambda: listing(
+        "h100",
+        Row("Eager", "step", "fp16"),
+        Row("Replayed from a CUDA graph", "graphed"),
+        Row("Compiled by block", "compiled"),
+        Row("LoRA training", "lora"),
+        Row("First step, with an empty Triton cache", "cold", show=lambda x: duration(x["ours"]["seconds"])),
+    ),
+    "kernels": lambda: side_by_side(
+        "h100",
+        "bf16",
+        ("Shape", "forward", workload),
+        ("Forward", "forward", speedup),
+        ("Our TFLOP/s", "forward", lambda x: teraflops(x, "ours")),
+        ("Both passes", "backward", speedup),
+    ),
+    "other-calls": lambda: listing(
+        "h100",
+        Row("Forward", "forward", "fp16"),
+        Row("Both passes", "backward", "fp16"),
+        Row("Cost of a key-padding mask", "mask", show=lambda x: f"{1 / x['speedup'] - 1:+.0%}"),
+        Row("Host time of a warm call", "host"),
+    ),
+    "cpu": lambda: listing("h100", Row("Forward", "cpu", "fp32")),
+    "rivals": rivals,
+    "tritons": tritons,
+    "real-inputs": lambda: listing(
+        "h200-real-inputs",
+        Row("Forward", "inputs"),
+        Row("Forward", "inputs", "fp16"),
+        Row("Both passes", "inputs-both"),
+        Row("Portable kernels, forward", "portable"),
+        Row("Portable kernels, both passes", "portable-both"),
+    ),
+    "slower-calls": slower_calls,
+    "sm86": partial(emulated, "sm86"),
+    "sm75": partial(emulated, "sm75"),
+    "profiles": profiles,
+    "on-a-cpu": lambda: side_by_side(
+        "cpu-fastest",
+        "fp32",
+        ("Forward", "fastest", speedup),
+        ("Served by", "fastest", lambda x: served_by(x["backends"])),
+        ("Both passes", "fastest-both", speedup),
+        ("Served by", "fastest-both", lambda x: served_by(x["backends"])),
+    ),
+    "tolerance-clips": tolerance_clips,
+    "tolerance-noise": tolerance_noise,
+    "tolerance-profile": tolerance_profile,
+    "tolerance-small-wan": tolerance_small_wan,
+    "example-dreambooth": partial(examples, "dreambooth"),
+    "example-cogvideox": partial(examples, "cogvideox_lora"),
+}
