@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from importlib import import_module
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -41,10 +42,10 @@ def use(what: Shape | Prologue, dtype: torch.dtype, device: torch.device) -> Non
 
 
 def measure(what: Shape | Prologue, dtype: torch.dtype, against: str, watch: Stopwatch) -> Record:
-    # Both need Triton, which the other sections do not. Loading Gluon is no part of the check.
-    from attnproc_kernels.attention.hopper import kernels  # noqa: F401
-    from attnproc_kernels.runtime import launch
+    from attnproc_kernels.runtime import launch  # It needs Triton, which other sections do not.
 
+    if watch.device.type == "cuda":
+        import_module("attnproc_kernels.attention.hopper.kernels")  # Loading Gluon is no part of the check.
     compilations: list[float] = []
     judgements: list[float] = []
     judge, checks = _timed(selfcheck._judge, judgements), []

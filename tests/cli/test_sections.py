@@ -1,14 +1,18 @@
 """The sections that `python -m benchmarks` adds, on tiny workloads."""
 
+import contextlib
 import json
 import runpy
 import sys
 from dataclasses import replace
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
 from PIL import Image
 
+import attnproc
 from attnproc.cli import bench
 from attnproc.cli.bench import plan, timing
 from attnproc.cli.bench.plan import Case
@@ -16,7 +20,7 @@ from attnproc.cli.bench.results import row
 from attnproc.cli.bench.timing import Stopwatch
 from attnproc.cli.models import MODELS
 from attnproc.cli.shapes import SHAPES, Shape
-from benchmarks import profiles, real_inputs, selfcheck_cost, small_wan, tolerance, training_examples
+from benchmarks import profiles, real_inputs, small_wan, tolerance, training_examples
 from benchmarks.clips import Clip
 from benchmarks.denoisers.masks import Mask
 from benchmarks.sections import SECTIONS
@@ -106,12 +110,13 @@ def test_a_profile_sorts_the_kernels_by_kind(measure, monkeypatch):
     assert [*ours["longest"]] == ["hopper_forward", "nvjet_a", "copy"]
 
 
-@pytest.mark.gpu
 @pytest.mark.not_on_turing
-@pytest.mark.parametrize("name", ["sdxl-cross", "prologue-rms"])
-def test_each_self_check_is_timed(measure, device, name):
-    checks = measure("selfcheck", selfcheck_cost.USES[name], "bf16", device)["checks"]
-    assert len(checks) == 2 and all(check["seconds"] > 0 and check["cause"] is None for check in checks)
+def test_each_self_check_is_timed(measure, monkeypatch, device):
+    pytest.importorskip("triton")
+    monkeypatch.setattr(attnproc, "explain", partial(attnproc.explain, backend="triton"))  # A CPU's "auto" checks none.
+    checks = measure("selfcheck", TINY, "fp16", device)["checks"]
+    assert ["training" in check["variant"] for check in checks] == [False, True]
+    assert all(check["seconds"] > 0 and check["cause"] is None for check in checks)
 
 
 @pytest.mark.parametrize("workload", [TINY, MODELS["wan"].miniature()], ids=["shape", "model"])
@@ -122,9 +127,18 @@ def test_noise_gets_its_tolerance(measure, monkeypatch, tolerances, workload):
     assert record.get("kernels") == ({"rank_tiles": 1, "sort": 5} if workload is TINY else None)
 
 
-def test_a_clip_that_runs_exactly_gets_no_figures(measure, monkeypatch):
+def test_a_clip_gets_figures_only_where_its_tolerance_takes_effect(measure, monkeypatch):
     monkeypatch.setattr(tolerance, "_layers", Clip.layers)
-    assert "takes no effect" in measure("clips", tolerance.CLIPS["astronaut-plain-0.05"])["refused"]
+    monkeypatch.setattr(tolerance, "seconds_by_kernel", lambda call: {})
+    clip = tolerance.CLIPS["astronaut-plain-0.05"]
+    assert "takes no effect" in measure("clips", clip)["refused"]
+
+    planned = SimpleNamespace(layers={"": SimpleNamespace(kept=0.25, error=0.04)})
+    monkeypatch.setattr(attnproc, "measure", lambda: contextlib.nullcontext(planned))
+    monkeypatch.setattr(attnproc, "attention", lambda *qkv, tolerance, exact=attnproc.attention: 1.1 * exact(*qkv))
+    record = measure("clips", clip)
+    assert (record["kept"], record["estimated_error"], record["heads_over"]) == (0.25, 0.04, record["heads"])
+    assert record["mean_error"] == pytest.approx(0.1, abs=1e-5) and record["speedup"] > 0
 
 
 def test_scenes_move():
