@@ -98,7 +98,7 @@ def select(
 def _product(
     sections: Sequence[str], names: Sequence[str], dtypes: Sequence[str], rivals: Sequence[str]
 ) -> Iterator[Case]:
-    if "fa3" in rivals:  # Its quicker backward pass does not repeat bit for bit, as ours does, so both are shown.
+    if "fa3" in rivals:  # Its quicker backward pass is not deterministic, as ours is, so both are shown.
         rivals = [*rivals, "fa3-deterministic"]
     for title in sections:
         section = SECTIONS[title]
