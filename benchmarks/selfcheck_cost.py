@@ -45,7 +45,7 @@ def measure(what: Shape | Prologue, dtype: torch.dtype, against: str, watch: Sto
     from attnproc_kernels.runtime import launch  # It needs Triton, which other sections do not.
 
     if watch.device.type == "cuda":
-        import_module("attnproc_kernels.attention.hopper.kernels")  # Loading Gluon is no part of the check.
+        import_module("attnproc_kernels.attention.hopper.passes")  # Loading Gluon is no part of the check.
     compilations: list[float] = []
     judgements: list[float] = []
     judge, checks = _timed(selfcheck._judge, judgements), []

@@ -8,7 +8,6 @@ from typing import NamedTuple
 from attnproc.cli.bench import plan
 from attnproc.cli.bench.plan import LONG_SHAPES, Case
 from attnproc.cli.bench.results import Record, Results, both, duration, mebibytes, provenance, teraflops
-from attnproc.ops.attention.serving import served_by
 from benchmarks import sections
 from benchmarks.denoisers.calls import RECORDED
 from benchmarks.training_examples import EXAMPLES
@@ -23,15 +22,6 @@ RIVALS = {
     "flex": "FlexAttention",
     "efficient": "SDPA's efficient kernel",
 }
-PLAN_STAGES = {
-    "Ordering": "token_moments tally_members move_centres rank_tokens make_sieves mark_outliers sort",
-    "Pooled keys and risk": "pool_keys weigh_stakes rank_tiles",
-    "Probes and lists": "probe_tiles price_cuts choose_routes list_tiles",
-    "Kept tiles": "hopper_forward",
-    "Adding the pooled keys": "add_pooled_keys",
-    "Audit": "draw_queries probe_output price_output judge_heads",
-}
-CLIP_LAYERS = 12
 
 Records = dict[Case, Record]
 Show = Callable[[Record], str]
@@ -154,52 +144,6 @@ def profiles() -> str:
     return markdown(header, map(row, records, records.values()))
 
 
-def on_both_cards(section: str) -> dict[str, tuple[Record, Record]]:
-    """Each case under a tolerance on the H100, and on its emulation of sm86."""
-    own, older = (select(read(file), section) for file in ("h100-tolerance", "h100-as-sm86-tolerance"))
-    return {case.name: (own[case], older[case]) for case in own}
-
-
-def tolerance_clips() -> str:
-    rows = (
-        [
-            *(own["workload"], f"{own['tolerance']:g}", f"**{speedup(own)}**", speedup(older), f"{own['kept']:.0%}"),
-            f"{own['estimated_error']:.3f} / {own['mean_error']:.3f}",
-            f"{max(own['worst_error'], older['worst_error']):.4f}",
-            f"{own['heads_over'] + older['heads_over']} of {own['heads'] + older['heads']}",
-        ]
-        for own, older in on_both_cards("clips").values()
-    )
-    errors = ["Mean error, estimated / true", "Worst head", "Heads over"]
-    return markdown(["Clip", "Tolerance", "H100", "As sm86", "Tiles kept", *errors], rows)
-
-
-def tolerance_noise() -> str:
-    """Exact attention's own speedups stand on the benchmarks' page, so here they only give a ratio."""
-
-    def row(name: str, exact: tuple[Record, Record], tolerant: tuple[Record, Record]) -> list[str]:
-        ratios = (f"{x['speedup'] / y['speedup']:.2f}×" for x, y in zip(tolerant, exact, strict=True))
-        return [name, *map(speedup, tolerant), " / ".join(ratios)]
-
-    cases = on_both_cards("noise")
-    names = {"flux-joint": "flux-joint, noise", "wan-1.3b": "wan-1.3b, noise", "wan": "A step of Wan, random weights"}
-    rows = (row(title, cases[f"{name}-0"], cases[f"{name}-0.05"]) for name, title in names.items())
-    return markdown(["Case, at 0.05", "H100", "As sm86", "Against our exact attention, H100 / sm86"], rows)
-
-
-def tolerance_profile() -> str:
-    """A stage that no record has gets no column. A kernel that no stage has is an error."""
-    stage_of = {kernel: stage for stage, kernels in PLAN_STAGES.items() for kernel in kernels.split()}
-    records = [own for own, _ in on_both_cards("clips").values() if own["tolerance"] == 0.05]
-    stages = sorted({stage_of[kernel] for x in records for kernel in x["kernels"]}, key=[*PLAN_STAGES].index)
-
-    def row(record: Record) -> list[str]:
-        times = (sum(x for name, x in record["kernels"].items() if stage_of[name] == stage) for stage in stages)
-        return [record["workload"], *(duration(x / CLIP_LAYERS) for x in (record["theirs"]["seconds"], *times))]
-
-    return markdown(["Clip", "cuDNN", *stages], map(row, records))
-
-
 def tolerance_small_wan() -> str:
     def row(run: Record) -> list[str]:
         psnr = f"{run['mean_psnr']:.1f} / {run['worst_psnr']:.1f}"
@@ -285,17 +229,6 @@ TABLES: dict[str, Callable[[], str]] = {
     "sm86": partial(emulated, "sm86"),
     "sm75": partial(emulated, "sm75"),
     "profiles": profiles,
-    "on-a-cpu": lambda: side_by_side(
-        "cpu-fastest",
-        "fp32",
-        ("Forward", "fastest", speedup),
-        ("Served by", "fastest", lambda x: served_by(x["backends"])),
-        ("Both passes", "fastest-both", speedup),
-        ("Served by", "fastest-both", lambda x: served_by(x["backends"])),
-    ),
-    "tolerance-clips": tolerance_clips,
-    "tolerance-noise": tolerance_noise,
-    "tolerance-profile": tolerance_profile,
     "tolerance-small-wan": tolerance_small_wan,
     "example-dreambooth": partial(examples, "dreambooth"),
     "example-cogvideox": partial(examples, "cogvideox_lora"),

@@ -65,19 +65,6 @@ def test_records_that_are_older_than_the_kernels_are_named(save):
     assert tables.stale().endswith(": `a.json` (step flux); `b.json` (all).\n")
 
 
-def test_the_plans_profile_leaves_no_kernel_out(save):
-    def profile(**kernels):
-        record = {"workload": "A clip", "tolerance": 0.05, "theirs": {"seconds": 12}, "kernels": kernels}
-        for name in "h100-tolerance", "h100-as-sm86-tolerance":
-            save(name, {Case("clips", "astronaut-plain-0.05", "bf16", "sdpa"): record})
-        return TABLES["tolerance-profile"]().splitlines()[::2]
-
-    lines = profile(judge_heads=12, probe_output=24, sort=24)
-    assert lines == ["| Clip | cuDNN | Ordering | Audit |", "| A clip | 1 s | 2 s | 3 s |"]
-    with pytest.raises(KeyError, match="renamed"):
-        profile(renamed=1)
-
-
 def test_bars_start_at_zero_and_leave_other_resolutions_out():
     bars = {"flux": ("Flux.1, 1024", 1.25), "flux-768": ("Flux.1, 768", 2), "flux-full": ("Flux.1 in full", 0.625)}
     records = {FLUX._replace(name=name): {"workload": title, "speedup": x} for name, (title, x) in bars.items()}

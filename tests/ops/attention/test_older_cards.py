@@ -88,7 +88,7 @@ def test_an_emulation_compiles_for_the_older_card_and_says_so(pretend, typed):
     pretend(90, typed)
     card = Card.of.__wrapped__(GPU)
     assert (card.target.arch, card.shared_memory, card.multiprocessors) == (75, 65536, 7)
-    assert common.hardware(GPU) == "A card (sm90, 1 GiB) emulating sm75"
+    assert common.hardware(GPU) == "A card (sm90, 1 GiB) as a stand-in for sm75"
     assert serving.describe(GPU, Settings()) == "backend on cuda, emulating sm75: mma"
     assert common.half_dtype(GPU, torch.bfloat16) == torch.float16
 

@@ -27,7 +27,7 @@ def probe_output(q, k, v, mask, order, routes, drawn, split_o, split_lse, params
 
 
 @triton.jit
-def price_output(order, routes, drawn, split_o, split_lse, out, drawn_errors, params, C: tl.constexpr):
+def measure_output(order, routes, drawn, split_o, split_lse, out, drawn_errors, params, C: tl.constexpr):
     """One draw's squared error."""
     head, draw = tokens.locate(C.draws)
     if tl.load(routes + head) != EXACT:

@@ -19,7 +19,7 @@ def _filtered_norms(x, mean, deviation, low_pass):
 
 
 @triton.jit
-def make_sieves(q, k, mask, moments, covariances, filters, filter_limits, params, C: tl.constexpr):
+def make_filters(q, k, mask, moments, covariances, filters, filter_limits, params, C: tl.constexpr):
     """A side's filter, and the filtered norm beyond which a token is an outlier."""
     side, _ = tokens.locate(1)
     source, channels = sides.tokens_of(q, k, params, side), tl.arange(0, C.dim)

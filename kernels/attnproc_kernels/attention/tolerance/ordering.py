@@ -107,7 +107,7 @@ def _chain(gram, C: tl.constexpr):
 
 
 @triton.jit
-def move_centres(covariances, sums, tallies, centroids, axes, limits, params, C: tl.constexpr):
+def update_centroids(covariances, sums, tallies, centroids, axes, limits, params, C: tl.constexpr):
     """The update step of k-means. The centroids are stored in chain order, each with the axis between its neighbours.
 
     `limits` is [sides, (the distance beyond which a token is an outlier, centroid . axis), centroids].

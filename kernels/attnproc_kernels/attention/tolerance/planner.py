@@ -136,13 +136,13 @@ class Planner:
         inputs, longest = (q, k, mask, moments), max(params.queries, params.keys)
         self._launch(sides.token_moments, 2, *inputs, covariances, centroids)
         self._launch(ordering.tally_members, 2 * splits, *inputs, covariances, centroids, sums, tallies)
-        self._launch(ordering.move_centres, 2, covariances, sums, tallies, centroids, axes, limits)
+        self._launch(ordering.update_centroids, 2, covariances, sums, tallies, centroids, axes, limits)
         ranks = self._new(params.queries + params.keys, dtype=torch.int32).flatten()
         blocks = self._programs(ordering.rank_tokens, longest)
         self._launch(ordering.rank_tokens, 2 * blocks, *inputs, covariances, centroids, axes, limits, ranks)
 
         filters = torch.empty_like(covariances), self._new(2)
-        self._launch(low_variance.make_sieves, 2, *inputs, covariances, *filters)
+        self._launch(low_variance.make_filters, 2, *inputs, covariances, *filters)
         blocks = self._programs(low_variance.mark_outliers, longest)
         self._launch(low_variance.mark_outliers, 2 * blocks, *inputs, *filters, ranks)
         return ranks, moments, covariances
@@ -156,8 +156,8 @@ class Planner:
         sorted_k, sorted_v = (new_by_head(q, params.keys) for _ in "kv")
         pools = self._new(2, groups, self.rules.dim, dtype=self.dtype), self._new(pooled_keys.GROUP_STATS.value, groups)
         self._launch(pooled_keys.pool_keys, groups, k, v, order, lengths, moments, sorted_k, sorted_v, *pools)
-        blocks = self._programs(pooled_keys.weigh_stakes, groups * self.rules.group)
-        self._launch(pooled_keys.weigh_stakes, blocks, ranks, lengths, moments, covariances, sorted_k, *pools)
+        blocks = self._programs(pooled_keys.group_risks, groups * self.rules.group)
+        self._launch(pooled_keys.group_risks, blocks, ranks, lengths, moments, covariances, sorted_k, *pools)
         levels = self._new(self.query_tiles, params.spans, dtype=torch.int8)
         results = self._new(params.queries), self._new(params.queries), levels
         self._launch(risk.rank_tiles, self.query_tiles, q, order, ranks, lengths, moments, *pools, *results)
@@ -171,7 +171,7 @@ class Planner:
         tensors = (q, ranking.order, ranking.lengths, sorted_k, sorted_v, *pools, *entries)
         self._launch(probes.probe_tiles, splits * self._programs(probes.probe_tiles, rules.probes), *tensors)
         measured = Measured(self._new(rules.probes, rules.levels), self._new(rules.probes))
-        self._launch(probes.price_cuts, rules.probes, *entries, ranking.levels, *measured)
+        self._launch(probes.measure_cuts, rules.probes, *entries, ranking.levels, *measured)
         return measured
 
     def _draw(self, importances: Tensor) -> Draws:
@@ -199,7 +199,7 @@ class Planner:
         sample = self._draw(importances)
         operands = (q, k, v, mask, k8, grid)
         self._launch(quantisation.probe_quantisation, 2 * splits, *operands, sample.drawn, *partials, **strides)
-        self._launch(quantisation.price_quantisation, count, *sample, *partials, *measured)
+        self._launch(quantisation.measure_quantisation, count, *sample, *partials, *measured)
         return k8, grid, measured
 
     def cut(self, levels: Tensor | None, of_cuts: Measured, of_quantisation: Measured) -> Cuts:
@@ -238,5 +238,5 @@ class Planner:
         sample, partials, errors = self._draw(importances), self._new_partials(1), self._new(self.rules.draws)
         shared = (plan.ranking.order, plan.chosen.routes, sample.drawn, *partials)
         self._launch(audit.probe_output, draws.SPLITS.value, *inputs, *shared)
-        self._launch(audit.price_output, self.rules.draws, *shared, out, errors)
+        self._launch(audit.measure_output, self.rules.draws, *shared, out, errors)
         self._launch(audit.judge_heads, 1, *of_cuts, *of_quantisation, *sample, errors, *plan.chosen)

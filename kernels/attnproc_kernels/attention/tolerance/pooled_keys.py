@@ -62,7 +62,7 @@ def pool_keys(k, v, order, lengths, moments, sorted_k, sorted_v, pooled, group_s
 
 
 @triton.jit
-def weigh_stakes(ranks, lengths, moments, covariances, sorted_k, pooled, group_stats, params, C: tl.constexpr):
+def group_risks(ranks, lengths, moments, covariances, sorted_k, pooled, group_stats, params, C: tl.constexpr):
     """The SPREAD and BASE_RISK of the groups in `C.block` keys."""
     head, block = tokens.locate(params.groups * C.group // C.block)
     length, pooled_k = tokens.key_length(lengths, params, head), pooled_of(pooled, params, head, C)[0]

@@ -105,7 +105,7 @@ def _combined_lse(tile_stats, tiles):
 
 
 @triton.jit
-def price_cuts(tile_outputs, tile_stats, levels, errors, norms, params, C: tl.constexpr):
+def measure_cuts(tile_outputs, tile_stats, levels, errors, norms, params, C: tl.constexpr):
     """One probe's squared error at each cut, and the squared norm of its exact output."""
     head, probe = tokens.locate(C.probes)
     tiles, index = tl.cdiv(params.keys, C.tile), head * C.probes + probe

@@ -130,7 +130,7 @@ def probe_quantisation(q, k, v, mask, k8, grid, drawn, split_o, split_lse, param
 
 
 @triton.jit
-def price_quantisation(
+def measure_quantisation(
     importances, mean_importances, drawn, split_o, split_lse, quant_errors, quant_norms, params, C: tl.constexpr
 ):
     """One draw's squared error and the squared norm of its exact output, each divided by its density."""

@@ -37,19 +37,19 @@ class Tiles(NamedTuple):
 _SKIPPING = {
     sides.token_moments: (Tiles(0, 128, 8, 1), Tiles(0, 128, 8, 1)),
     ordering.tally_members: (Tiles(0, 64, 4, 1), Tiles(0, 128, 8, 1)),
-    ordering.move_centres: (Tiles(0, 0, 8, 1), Tiles(0, 0, 8, 1)),
+    ordering.update_centroids: (Tiles(0, 0, 8, 1), Tiles(0, 0, 8, 1)),
     ordering.rank_tokens: (Tiles(1024, 128, 4, 1), Tiles(1024, 128, 4, 1)),
-    low_variance.make_sieves: (Tiles(0, 128, 8, 1), Tiles(0, 128, 8, 1)),
+    low_variance.make_filters: (Tiles(0, 128, 8, 1), Tiles(0, 128, 8, 1)),
     low_variance.mark_outliers: (Tiles(512, 128, 4, 1), Tiles(512, 64, 4, 1)),
     pooled_keys.pool_keys: (Tiles(0, 0, 2, 1), Tiles(0, 0, 2, 1)),
-    pooled_keys.weigh_stakes: (Tiles(512, 128, 4, 1), Tiles(512, 64, 4, 1)),
+    pooled_keys.group_risks: (Tiles(512, 128, 4, 1), Tiles(512, 64, 4, 1)),
     risk.rank_tiles: (Tiles(64, 64, 4, 3), Tiles(64, 64, 4, 2)),
     probes.probe_tiles: (Tiles(128, 8, 8, 3), Tiles(128, 8, 8, 2)),
-    probes.price_cuts: (Tiles(0, 128, 4, 1), Tiles(0, 128, 4, 1)),
+    probes.measure_cuts: (Tiles(0, 128, 4, 1), Tiles(0, 128, 4, 1)),
     cut.list_tiles: (Tiles(0, 0, 4, 1), Tiles(0, 0, 4, 1)),
     finish.add_pooled_keys: (Tiles(128, 64, 4, 3), Tiles(128, 32, 4, 3)),
     audit.probe_output: (Tiles(0, 64, 4, 3), Tiles(0, 64, 4, 3)),
-    audit.price_output: (Tiles(0, 0, 1, 1), Tiles(0, 0, 1, 1)),
+    audit.measure_output: (Tiles(0, 0, 1, 1), Tiles(0, 0, 1, 1)),
     audit.judge_heads: (Tiles(0, 0, 4, 1), Tiles(0, 0, 4, 1)),
 }
 _QUANTISING = {
@@ -57,7 +57,7 @@ _QUANTISING = {
     quantisation.quantise_keys: (Tiles(0, 64, 4, 1), Tiles(0, 32, 4, 1)),
     quantisation.weigh_queries: (Tiles(128, 0, 4, 1), Tiles(64, 0, 4, 1)),
     quantisation.probe_quantisation: (Tiles(0, 32, 4, 3), Tiles(0, 32, 4, 3)),
-    quantisation.price_quantisation: (Tiles(0, 0, 1, 1), Tiles(0, 0, 1, 1)),
+    quantisation.measure_quantisation: (Tiles(0, 0, 1, 1), Tiles(0, 0, 1, 1)),
 }
 _EITHER = {
     draws.draw_queries: (Tiles(128, 64, 8, 1), Tiles(128, 64, 8, 1)),
@@ -68,7 +68,7 @@ _ON_MMA = {
     ordering.tally_members: (Tiles(0, 64, 4, 1), Tiles(0, 64, 4, 1)),
     risk.rank_tiles: (Tiles(32, 32, 4, 3), Tiles(64, 32, 4, 3)),
     probes.probe_tiles: (Tiles(64, 8, 4, 2), Tiles(128, 8, 8, 1)),
-    probes.price_cuts: (Tiles(0, 128, 4, 1), Tiles(0, 32, 2, 1)),
+    probes.measure_cuts: (Tiles(0, 128, 4, 1), Tiles(0, 32, 2, 1)),
 }
 
 
