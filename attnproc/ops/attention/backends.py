@@ -110,7 +110,7 @@ BACKWARD = {
 
 def backward_entry(name: str, call: Call) -> Entry:
     """A backend's own backward kernels, or else the first willing ones after them."""
-    *preferred, last = (entry for _, entry in dropwhile(lambda item: item[0] != name, BACKWARD.items()))
+    *preferred, last = (BACKWARD[each] for each in dropwhile(name.__ne__, FORWARD) if each in BACKWARD)
     return next((entry for entry in preferred if not any(entry.refusals(call))), last)
 
 

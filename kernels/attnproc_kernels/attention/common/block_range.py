@@ -26,11 +26,12 @@ class BlockRange(NamedTuple):
 
 
 @triton.jit
-def _between(of_first, of_last, TILE: tl.constexpr, C: tl.constexpr):
+def _between(of_first, of_last, length, TILE: tl.constexpr, C: tl.constexpr):
     """From the bands of the first and the last token that are held."""
-    start, inner_end = of_first
-    inner_start, end = of_last
+    start, inner_start, inner_end, end = 0, 0, length, length
     if C.mask.banded:
+        start, inner_start = of_first[0], of_last[0]
+        inner_end, end = tl.minimum(length, of_first[1] + 1), tl.minimum(length, of_last[1] + 1)
         # Where they see nothing they visit the first tile, and the band hides all of it.
         sees_any = start < end
         start, end = tl.where(sees_any, start // TILE * TILE, 0), tl.where(sees_any, end, 1)
@@ -39,14 +40,14 @@ def _between(of_first, of_last, TILE: tl.constexpr, C: tl.constexpr):
 
 @triton.jit
 def key_blocks(first_query, QUERIES: tl.constexpr, params, C: tl.constexpr):
-    last_query = first_query + (QUERIES - 1)
-    return _between(keys_seen_by(first_query, params, C), keys_seen_by(last_query, params, C), C.tile_n, C)
+    of_first, of_last = keys_seen_by(first_query, params, C), keys_seen_by(first_query + (QUERIES - 1), params, C)
+    return _between(of_first, of_last, params.keys, C.tile_n, C)
 
 
 @triton.jit
 def query_blocks(first_key, KEYS: tl.constexpr, params, C: tl.constexpr):
-    last_key = first_key + (KEYS - 1)
-    return _between(queries_seeing(first_key, params, C), queries_seeing(last_key, params, C), C.tile_m, C)
+    of_first, of_last = queries_seeing(first_key, params, C), queries_seeing(first_key + (KEYS - 1), params, C)
+    return _between(of_first, of_last, params.queries, C.tile_m, C)
 
 
 @triton.jit
@@ -77,7 +78,8 @@ def is_inner(blocks, first, COUNT: tl.constexpr, C: tl.constexpr):
 
 
 @triton.jit
-def inner_tiles(blocks, TILE: tl.constexpr, C: tl.constexpr):
+def inner_tiles(blocks, TILE: tl.constexpr):
     """(start, end) of the tiles that are all inner, for a kernel that gives them a loop of their own."""
     start, end = tl.cdiv(blocks.inner_start, TILE) * TILE, blocks.inner_end // TILE * TILE
-    return start, tl.maximum(start, end) if C.mask.banded else end
+    # Unsigned, so that it compiles to nothing where the start is 0.
+    return start, tl.maximum(start.to(tl.uint32), end.to(tl.uint32)).to(tl.int32)

@@ -64,29 +64,29 @@ class MaskKind:
 
 @triton.jit
 def keys_seen_by(query, params, C: tl.constexpr):
-    """(first, end) of a query's band. Neither may fall as the query rises."""
-    first, end = 0, params.keys
+    """(first, last) of a query's band. They may lie past the end, but are never negative, and rise with the query."""
+    first, last = 0, params.keys - 1
     if C.mask.causal:
-        end = tl.minimum(end, query + 1)
-    return first, end
+        last = query
+    return first, last
 
 
 @triton.jit
 def queries_seeing(key, params, C: tl.constexpr):
-    """(first, end) of the queries whose bands hold a key."""
-    first, end = 0, params.queries
+    """(first, last) of the queries whose bands hold a key."""
+    first, last = 0, params.queries - 1
     if C.mask.causal:
         first = key
-    return first, end
+    return first, last
 
 
 @triton.jit
 def apply_band(scores, queries, keys, params, C: tl.constexpr):
-    """-inf outside each query's band, and so past the last key too."""
-    first, end = keys_seen_by(queries, params, C)
-    is_seen = keys < end
+    """-inf outside each query's band, and past the last key."""
+    is_seen = keys < params.keys
     if C.mask.banded:
-        is_seen &= keys >= first
+        first, last = keys_seen_by(queries, params, C)
+        is_seen &= (first <= keys) & (keys <= last)
     return tl.where(is_seen, scores, float("-inf"))
 
 

@@ -55,7 +55,7 @@ def portable_dq(q, k, v, mask, d_out, stats, deltas, out, dq, params, C: tl.cons
 
     acc_dq = pieces.zeros(C.tile_m, C.widths)
     blocks = key_blocks(first, C.tile_m, params, C)
-    inner_start, inner_end = inner_tiles(blocks, C.tile_n, C)
+    inner_start, inner_end = inner_tiles(blocks, C.tile_n)
     for key in loop(blocks.start, inner_start, C.tile_n, num_stages=1):
         acc_dq = _dq_step(acc_dq, held, k, v, mask, batch, head, queries, key, params, C, True)
     for key in loop(inner_start, inner_end, C.tile_n):

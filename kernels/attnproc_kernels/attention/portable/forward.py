@@ -39,7 +39,7 @@ def portable_forward(q, k, v, out, stats, mask, params, C: tl.constexpr):
     row_sum = tl.zeros([C.tile_m], tl.float32)
     state = (pieces.zeros(C.tile_m, C.v_widths), row_sum - float("inf"), row_sum)
     blocks = key_blocks(first, C.tile_m, params, C)
-    inner_start, inner_end = inner_tiles(blocks, C.tile_n, C)
+    inner_start, inner_end = inner_tiles(blocks, C.tile_n)
     for key in loop(blocks.start, inner_start, C.tile_n, num_stages=1):
         state = _step(state, q_tile, k, v, mask, batch, head, queries, key, params, C, True)
     for key in loop(inner_start, inner_end, C.tile_n):
