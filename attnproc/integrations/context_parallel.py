@@ -8,7 +8,7 @@ from torch import Tensor
 
 from attnproc.integrations import diffusers_private
 from attnproc.ops.attention import operator, statistics
-from attnproc.ops.attention.arguments import number
+from attnproc.ops.attention.arguments import Options, number
 from attnproc.settings import Settings
 from attnproc_kernels.attention.problem import score_unit
 
@@ -68,10 +68,8 @@ def _forward(
     training: bool,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Ulysses calls this once, with all tokens of some heads. The ring calls it for each rank's keys."""
-    meaning = (False, scale, 0.0, None)
-    out, stats = operator.attention(
-        q, k, v, mask, *meaning, settings.backend, training or return_lse, False, settings.tolerance
-    )
+    options = Options(causal=False, scale=scale, settings=settings, training=training or return_lse)
+    out, stats = operator.forward(q, k, v, mask, None, options)
     if save:
         ctx.scale = scale
         # The ring merges its parts, and hands the merged results to the backward pass itself.
@@ -101,5 +99,6 @@ def _backward(
         k, v = key, value
         lse = lse.transpose(1, 2).to(torch.promote_types(q.dtype, torch.float32))
         stats = statistics.from_log_sum_exp(lse, score_unit(ctx.scale, mask))
-    meaning = (False, ctx.scale, 0.0, None)
-    return operator.attention_backward(d_out, q, k, v, mask, out, stats, *meaning, settings.backend, False)[:3]
+    options = Options(causal=False, scale=ctx.scale, settings=settings)
+    rest = operator.to_backward_schema(None, options)
+    return operator.attention_backward(d_out, q, k, v, mask, out, stats, *rest)[:3]

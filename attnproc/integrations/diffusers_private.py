@@ -77,7 +77,7 @@ def context_parallel_obstacle() -> str | None:
 
 
 def run_context_parallel(
-    *tensors: Tensor | None, forward: Callable[..., Any], backward: Callable[..., Any], config: Any, **meaning: Any
+    *tensors: Tensor | None, forward: Callable[..., Any], backward: Callable[..., Any], config: Any, **options: Any
 ) -> Tensor:
     """Have diffusers move q, k, v and the mask between ranks. `forward` is told whether to `save` for `backward`."""
 
@@ -85,7 +85,7 @@ def run_context_parallel(
         return forward(*arguments, save=_save_ctx)
 
     engine = getattr(attention_dispatch, _ENGINE)
-    return engine(*tensors, **meaning, forward_op=forward_op, backward_op=backward, _parallel_config=config)
+    return engine(*tensors, **options, forward_op=forward_op, backward_op=backward, _parallel_config=config)
 
 
 def default_processor(layer: nn.Module) -> Any:

@@ -91,8 +91,9 @@ def dispatch_with(settings: Settings, stock: Callable[..., Tensor]) -> Callable[
         if attn_mask is not None and attn_mask.shape == (query.shape[0], key.shape[1]):
             attn_mask = attn_mask[:, None, None]  # Here, unlike in SDPA, [batch, keys] is a key mask.
         if parallel_config is not None:
-            meaning = (attn_mask, is_causal, scale, dropout_p)
-            return context_parallel.attend(query, key, value, settings, *meaning, parallel_config=parallel_config)
+            return context_parallel.attend(
+                query, key, value, settings, attn_mask, is_causal, scale, dropout_p, parallel_config=parallel_config
+            )
         if query.shape[0] != key.shape[0]:  # SDPA broadcasts a batch of one.
             query, key, value = (x.expand(max(query.shape[0], key.shape[0]), -1, -1, -1) for x in (query, key, value))
         return attend(query, key, value, settings, attn_mask, is_causal, scale, dropout_p)

@@ -23,10 +23,10 @@ class Options(NamedTuple):
 
     causal: bool
     scale: float
-    dropout_p: float
-    settings: Settings
-    training: bool
-    mask_grad: bool
+    dropout_p: float = 0.0
+    settings: Settings = Settings()
+    training: bool = False
+    mask_grad: bool = False
 
 
 class Call(NamedTuple):

@@ -45,14 +45,12 @@ class Binding:
         seed: Tensor | None,
     ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
         """(dq, dk, dv, d_mask). A hook or another library may have held the saved tensors, and changed their layout."""
-        options = self.options
         if self.kernels is None:
-            meaning = (options.causal, options.scale, options.dropout_p, seed)
-            return reference.backward(d_out, q, k, v, mask, out, stats, *meaning, options.mask_grad)
+            return reference.backward(d_out, q, k, v, mask, out, stats, seed, self.options)
         key = (_layout(d_out), _layout(q), _layout(k), _layout(v), mask is None or _layout(mask))
         if (run := self._backwards.get(key)) is None:
             if (run := self._bind_backward(self.kernels, d_out, q, k, v, mask)) is None:
-                return backward(d_out, q, k, v, mask, out, stats, seed, options)
+                return backward(d_out, q, k, v, mask, out, stats, seed, self.options)
             self._backwards[key] = run
         out = out if out.is_contiguous() and out.data_ptr() % 16 == 0 else _copy(out)
         dq, dk, dv = run(d_out, q, k, v, mask, out, stats.contiguous())
@@ -80,8 +78,7 @@ def forward(
     """(out, stats, the binding that served), with no autograd. stats is None unless training."""
     bound = _binding(q, k, v, mask, options)
     if bound.forward is None:
-        meaning = (options.causal, options.scale, options.dropout_p, seed)
-        return *reference.forward(q, k, v, mask, *meaning, options.training), bound
+        return *reference.forward(q, k, v, mask, seed, options), bound
     return *bound.forward(q, k, v, mask), bound
 
 

@@ -73,17 +73,17 @@ def attend(
 def _attend_watched(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, seed: Tensor | None, options: Options
 ) -> Tensor:
-    causal, scale, dropout_p, settings, training, mask_grad = options
-    backend, tolerance = settings if type(settings.tolerance) is float else settings.checked()
+    settings = options.settings
+    if type(settings.tolerance) is not float:
+        options = options._replace(settings=settings.checked())
     if is_exporting_to_onnx():
         return transforms.as_sdpa(q, k, v, mask, options)
     if torch_private.may_be_transforming():
         check_arguments(q, k, v, mask, options)  # While the shapes are still the caller's.
-        return transforms.attend(q, k, v, mask, causal, scale, dropout_p, seed, backend, tolerance=tolerance)
+        return transforms.attend(q, k, v, mask, *operator.to_schema(seed, options))
     if torch.jit.is_tracing():  # It traces again with no gradients, and expects the same graph.
-        settings.checked()
-        training, mask_grad, tolerance = False, False, 0.0
-    return operator.attention(q, k, v, mask, causal, scale, dropout_p, seed, backend, training, mask_grad, tolerance)[0]
+        options = options._replace(settings=Settings(settings.checked().backend), training=False, mask_grad=False)
+    return operator.forward(q, k, v, mask, seed, options)[0]
 
 
 def explain(

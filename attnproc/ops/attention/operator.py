@@ -1,7 +1,8 @@
 """Attention as torch operators, for compilation, tracing and autograd.
 
 The backend is chosen inside them, on real tensors. Exported programs hold their schemas, which have no type for
-`Settings`: a new setting is a new last argument with a default.
+`Options`, so `to_schema` spells it out and `from_schema` reads it back. A new option is a new last argument with a
+default.
 
 `training` and `mask_grad` only let the forward pass prepare. A trace freezes them and `vmap` hides what they are read
 from, so the backward pass asks autograd what is needed, and makes up for what was not kept.
@@ -97,7 +98,7 @@ def _check_saved(d_out: Tensor, q: Tensor, v: Tensor, out: Tensor, stats: Tensor
 
 @attention.register_fake
 def _(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor]:
-    _, options = _seed_and_options(*rest)
+    _, options = from_schema(*rest)
     check_arguments(q, k, v, mask, options)
     batch, queries, heads, _ = q.shape
     stats = _new_stats(q, 2, batch, heads, queries) if options.training else _new_stats(q, 0)
@@ -105,12 +106,21 @@ def _(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *rest: Any) -> tuple
 
 
 @attention_backward.register_fake
-def _(d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *rest: Any) -> tuple[Tensor, ...]:
-    d_mask = mask.new_empty(mask.shape) if mask is not None and rest[-1] else q.new_empty(0)
+def _(
+    d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, out: Tensor, stats: Tensor, *rest: Any
+) -> tuple[Tensor, ...]:
+    _, options = from_backward_schema(*rest)
+    d_mask = mask.new_empty(mask.shape) if mask is not None and options.mask_grad else q.new_empty(0)
     return q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape), d_mask
 
 
-def _seed_and_options(
+def to_schema(seed: Tensor | None, options: Options) -> tuple[Any, ...]:
+    """The arguments of `attention` after the mask."""
+    causal, scale, dropout_p, (backend, tolerance), training, mask_grad = options
+    return causal, scale, dropout_p, seed, backend, training, mask_grad, tolerance
+
+
+def from_schema(
     causal: bool,
     scale: float,
     dropout_p: float,
@@ -123,30 +133,45 @@ def _seed_and_options(
     return seed, Options(causal, scale, dropout_p, Settings(backend, tolerance), training, mask_grad)
 
 
+def to_backward_schema(seed: Tensor | None, options: Options) -> tuple[Any, ...]:
+    """The arguments of `attention_backward` after the statistics."""
+    return options.causal, options.scale, options.dropout_p, seed, options.settings.backend, options.mask_grad
+
+
+def from_backward_schema(
+    causal: bool, scale: float, dropout_p: float, seed: Tensor | None, backend: str, mask_grad: bool
+) -> tuple[Tensor | None, Options]:
+    return seed, Options(causal, scale, dropout_p, Settings(backend), True, mask_grad)
+
+
+def forward(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, seed: Tensor | None, options: Options
+) -> tuple[Tensor, Tensor]:
+    """The operator `attention`, for callers that hold `Options`."""
+    return attention(q, k, v, mask, *to_schema(seed, options))
+
+
 def gradients(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
     """Of q, k, v and the mask, from what `save` kept."""
     q, k, v, mask, out, stats, seed = ctx.saved_tensors
-    causal, scale, dropout_p, settings, _, _ = ctx.options
-    mask_grad = ctx.needs_input_grad[3]
+    options = ctx.options._replace(mask_grad=ctx.needs_input_grad[3])
     in_func_grad = torch_private.may_be_transforming() and torch_private.may_be_in_func_grad()
     differentiate = _Gradients.apply if in_func_grad or may_carry_tangents(d_out) else attention_backward
     if torch.is_grad_enabled():
         out = out.detach()  # A second derivative accounts for it through q, k and v.
-    meaning = (causal, scale, dropout_p, seed, settings.backend)
-    dq, dk, dv, d_mask = differentiate(d_out, q, k, v, mask, out, stats, *meaning, mask_grad)
-    return dq, dk, dv, d_mask if mask_grad else None
+    dq, dk, dv, d_mask = differentiate(d_out, q, k, v, mask, out, stats, *to_backward_schema(seed, options))
+    return dq, dk, dv, d_mask if options.mask_grad else None
 
 
 def save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    seed, ctx.options = _seed_and_options(*inputs[4:])
+    seed, ctx.options = from_schema(*inputs[4:])
     ctx.save_for_backward(*inputs[:4], *output, seed)
     ctx.mark_non_differentiable(output[1])
 
 
 def _save_backward(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-    *tensors, causal, scale, dropout_p, seed, backend, mask_grad = inputs
-    ctx.options = Options(causal, scale, dropout_p, Settings(backend), True, mask_grad)
-    ctx.save_for_backward(*tensors, seed)
+    seed, ctx.options = from_backward_schema(*inputs[7:])
+    ctx.save_for_backward(*inputs[:7], seed)
 
 
 def _second_derivative(ctx: Any, *cotangents: Tensor) -> tuple[Tensor | None, ...]:
@@ -176,12 +201,11 @@ class _Gradients(torch.autograd.Function):
     def jvp(ctx: Any, *tangents: Tensor) -> tuple[Tensor, ...]:
         """The gradients are linear in d_out. A forward pass with a tangent in another input does not lead here."""
         _, *tensors, seed = ctx.saved_tensors
-        causal, scale, dropout_p, settings, _, mask_grad = ctx.options
-        return _Gradients.apply(tangents[0], *tensors, causal, scale, dropout_p, seed, settings.backend, mask_grad)
+        return _Gradients.apply(tangents[0], *tensors, *to_backward_schema(seed, ctx.options))
 
 
 def _with_tangents(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor]:
-    seed, options = _seed_and_options(*rest)
+    seed, options = from_schema(*rest)
     check_arguments(q, k, v, mask, options)
     return derivatives.attention(q, k, v, mask, seed, options), _new_stats(q, 0)
 

@@ -19,6 +19,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from attnproc.ops.attention.arguments import Options
 from attnproc.runtime.isolation import is_checking
 from attnproc_kernels.attention.problem import LOG2_E, score_unit
 
@@ -36,23 +37,16 @@ _ALL = slice(None)
 
 @torch.no_grad()
 def forward(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: Tensor | None,
-    causal: bool,
-    scale: float,
-    dropout_p: float,
-    seed: Tensor | None,
-    keep_stats: bool,
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, seed: Tensor | None, options: Options
 ) -> tuple[Tensor, Tensor | None]:
-    """The output, and the row statistics if they are wanted."""
-    tiles = _Tiles(q, k, v, mask, causal, scale, dropout_p, seed)
+    """The output, and the row statistics if `options.training`."""
+    tiles = _Tiles(q, k, v, mask, seed, options)
     batch, queries, heads, _ = q.shape
     out = q.new_empty(batch, queries, heads, v.shape[3])
-    stats = q.new_empty(2, batch, heads, queries, dtype=tiles.dtype) if keep_stats else None
+    stats = q.new_empty(2, batch, heads, queries, dtype=tiles.dtype) if options.training else None
     # The shortcut reads its own results, which would make the host wait for any other device.
-    shortcut = _Shortcut(tiles, k, v) if q.is_cpu and mask is None and not (causal or dropout_p or keep_stats) else None
+    is_unmasked_inference = mask is None and not (options.causal or options.dropout_p or options.training)
+    shortcut = _Shortcut(tiles, k, v) if q.is_cpu and is_unmasked_inference else None
 
     with without_autocast(q):
         for group, part in itertools.product(tiles.groups(), tiles.parts()):
@@ -136,16 +130,13 @@ def backward(
     mask: Tensor | None,
     out: Tensor,
     stats: Tensor,
-    causal: bool,
-    scale: float,
-    dropout_p: float,
     seed: Tensor | None,
-    mask_grad: bool,
+    options: Options,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-    """The gradients of q, k and v, and of the mask if it is wanted."""
-    tiles = _Tiles(q, k, v, mask, causal, scale, dropout_p, seed)
+    """The gradients of q, k and v, and of the mask if `options.mask_grad`."""
+    tiles = _Tiles(q, k, v, mask, seed, options)
     dq, dk, dv = q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
-    d_mask = mask.new_zeros(mask.shape, dtype=tiles.dtype) if mask is not None and mask_grad else None
+    d_mask = mask.new_zeros(mask.shape, dtype=tiles.dtype) if mask is not None and options.mask_grad else None
     tops, log_totals = (tiles.split_heads(statistic[..., None]) for statistic in stats)
 
     def sweep(group: Index, span: slice) -> None:
@@ -174,8 +165,8 @@ def backward(
                     _accumulate(dv_sum[..., within, :], tiles.dropout(weights, rows, keys).mT @ d_out_tile)
 
             if first:
-                tiles.view(dq)[rows] = dq_sum.mul_(scale)
-        tiles.view(dk)[owned] = dk_sum.mul_(scale)
+                tiles.view(dq)[rows] = dq_sum.mul_(options.scale)
+        tiles.view(dk)[owned] = dk_sum.mul_(options.scale)
         tiles.view(dv)[owned] = dv_sum
 
     with without_autocast(q):
@@ -188,18 +179,11 @@ class _Tiles:
     """How one call is cut into tiles, and the mathematics of a tile that both passes share."""
 
     def __init__(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        mask: Tensor | None,
-        causal: bool,
-        scale: float,
-        dropout_p: float,
-        seed: Tensor | None,
+        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, seed: Tensor | None, options: Options
     ) -> None:
-        self.mask, self.causal, self.scale, self.dropout_p, self.seed = mask, causal, scale, dropout_p, seed
-        self.unit = score_unit(scale, mask)
+        self.mask, self.seed = mask, seed
+        self.causal, self.scale, self.dropout_p = options.causal, options.scale, options.dropout_p
+        self.unit = score_unit(options.scale, mask)
         # A global setting can round a CPU's float32 products to bfloat16. None reaches float64.
         narrowest = torch.float64 if q.is_cpu and is_checking() else torch.float32
         self.device, self.dtype = q.device, torch.promote_types(q.dtype, narrowest)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from attnproc.ops.attention import reference
-from attnproc.ops.attention.arguments import Call
+from attnproc.ops.attention.arguments import Call, Options
 from attnproc.runtime.selfcheck import generator
 from attnproc_kernels.attention.problem import Kernels, Problem
 
@@ -73,16 +73,16 @@ class Sample:
         """Every pass that the call needs, on these kernels or on chunked math."""
         problem, inputs = self.problem, (self.q, self.k, self.v, self.mask)
         scale = problem.sample_scale
-        meaning = (problem.causal, scale, 0.0, None)
+        options = Options(problem.causal, scale, training=problem.training)
         forward = kernels and kernels.bind_forward(*inputs, scale)
         backward = kernels.bind_backward(self.d_out, *inputs, scale) if kernels and problem.training else None
 
         def run() -> dict[str, Tensor]:
-            out, stats = forward(*inputs) if forward else reference.forward(*inputs, *meaning, problem.training)
+            out, stats = forward(*inputs) if forward else reference.forward(*inputs, None, options)
             if stats is None:
                 return {"output": out}
             saved = (self.d_out, *inputs, out, stats)
-            dq, dk, dv, *_ = backward(*saved) if backward else reference.backward(*saved, *meaning, False)
+            dq, dk, dv, *_ = backward(*saved) if backward else reference.backward(*saved, None, options)
             return {"output": out, "dQ": dq, "dK": dk, "dV": dv}
 
         return run

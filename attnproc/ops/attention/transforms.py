@@ -1,6 +1,7 @@
 """Attention under `torch.func`, and for exporters that know only torch's operators."""
 
 import math
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from attnproc.ops.attention import operator
 from attnproc.ops.attention.arguments import Options
 from attnproc.runtime import torch_private
+from attnproc.settings import Settings
 
 
 def as_sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Options) -> Tensor:
@@ -25,11 +27,14 @@ def as_sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Optio
     )
 
 
-def attend(*arguments: Any, tolerance: float) -> Tensor:
-    """The operator's arguments, up to `backend`: what needs a gradient is not known at this level."""
+def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *rest: Any) -> Tensor:
+    """Dynamo makes this one node of its graph, so it takes the operator's arguments and not `Options`."""
+    seed, options = operator.from_schema(*rest)
+    # What needs a gradient is not known at this level.
     if torch_private.may_be_in_func_grad():
-        return _Attention.apply(*arguments)[0]
-    return operator.attention(*arguments, False, False, tolerance)[0]
+        options = options._replace(settings=Settings(options.settings.backend), training=True, mask_grad=False)
+        return _Attention.apply(q, k, v, mask, *operator.to_schema(seed, options))[0]
+    return operator.forward(q, k, v, mask, seed, options._replace(training=False, mask_grad=False))[0]
 
 
 torch_private.leave_to_aot_autograd(attend)
@@ -39,18 +44,15 @@ class _Attention(torch.autograd.Function):
     """The operator's autograd in the one form that `torch.func.grad` accepts."""
 
     generate_vmap_rule = True
+    setup_context = staticmethod(operator.save)
 
     @staticmethod
     def forward(*arguments: Any) -> tuple[Tensor, Tensor]:
-        return operator.attention(*arguments, True, False)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-        operator.save(ctx, (*inputs, True, False), output)
+        return operator.attention(*arguments)
 
     @staticmethod
     def backward(ctx: Any, *d_outs: Tensor) -> tuple[Tensor | None, ...]:
-        return *operator.gradients(ctx, d_outs[0]), *[None] * 5
+        return *operator.gradients(ctx, d_outs[0]), *[None] * 8
 
 
 class _Samples:
@@ -80,36 +82,38 @@ def _one_by_one(function: Any, count: int, axes: Any, arguments: tuple[Any, ...]
 
 
 @operator.attention.register_vmap
-def _(info: Any, axes: Any, *arguments: Any) -> tuple[Any, Any]:
-    q, k, v, mask, causal, scale, dropout_p, seed, backend, training, mask_grad, *tolerance = arguments
+def _(info: Any, axes: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *rest: Any) -> tuple[Any, Any]:
+    seed, asked = operator.from_schema(*rest)
     # A mapped tensor never says that it needs a gradient. These do.
     needed = [torch.is_grad_enabled() and x is not None and x.requires_grad for x in (q, k, v, mask)]
-    rest = causal, scale, dropout_p, seed, backend, training or any(needed), mask_grad or needed[3], *tolerance
+    options = asked._replace(training=asked.training or any(needed), mask_grad=asked.mask_grad or needed[3])
     if seed is not None:
-        return _one_by_one(operator.attention, info.batch_size, axes, (q, k, v, mask, *rest))
+        forward, seed_axis = partial(operator.forward, options=options), axes[7]
+        return _one_by_one(forward, info.batch_size, (*axes[:4], seed_axis), (q, k, v, mask, seed))
     samples = _Samples(info.batch_size, q, axes[0])
     q, k, v = map(samples.fold, (q, k, v), axes)
-    out, stats = operator.attention(q, k, v, samples.fold_mask(mask, axes[3], False), *rest)
-    if training:
+    out, stats = operator.forward(q, k, v, samples.fold_mask(mask, axes[3], False), None, options)
+    if asked.training:
         return (samples.unfold(out), samples.unfold(stats, 1)), (0, 1)
     return (samples.unfold(out), stats.new_empty(0)), (0, None)
 
 
 @operator.attention_backward.register_vmap
 def _(info: Any, axes: Any, *arguments: Any) -> tuple[Any, Any]:
-    d_out, q, k, v, mask, out, stats, *_, seed, _, mask_grad = arguments
+    d_out, q, k, v, mask, out, stats, *rest = arguments
+    seed, options = operator.from_backward_schema(*rest)
     if seed is not None:
         return _one_by_one(operator.attention_backward, info.batch_size, axes, arguments)
     samples = _Samples(info.batch_size, q, axes[1])
     *gradients, d_mask = operator.attention_backward(
         *map(samples.fold, (d_out, q, k, v), axes),
-        samples.fold_mask(mask, axes[4], mask_grad),
+        samples.fold_mask(mask, axes[4], options.mask_grad),
         samples.fold(out, axes[5]),
         samples.fold(stats, axes[6], 1) if stats.dim() >= 4 else stats.new_empty(0),
-        *arguments[7:],
+        *rest,
     )
-    if mask_grad:
+    if options.mask_grad:
         d_mask = samples.unfold(d_mask)
         if mask.shape[1 if axes[4] == 0 else 0] == 1:
             d_mask = d_mask.sum(1, keepdim=True)
-    return (*map(samples.unfold, gradients), d_mask), (0, 0, 0, 0 if mask_grad else None)
+    return (*map(samples.unfold, gradients), d_mask), (0, 0, 0, 0 if options.mask_grad else None)

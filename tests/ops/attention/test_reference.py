@@ -7,6 +7,7 @@ import torch
 
 import attnproc
 from attnproc.ops.attention import reference
+from attnproc.ops.attention.arguments import Options
 from tests.reference import DEVICE, Target, assert_same_bits, check, run
 
 FLOAT32 = Target("chunked", torch.float32)
@@ -59,7 +60,8 @@ def test_statistics_give_the_log_sum_exp(float_mask):
     keep = torch.rand(2, 1, 9, 11, device=DEVICE) < 0.8
     keep[:, :, 4] = False
     bias = keep.float().log()
-    _, stats = reference.forward(case.q, case.k, case.v, bias if float_mask else keep, False, 0.3, 0.0, None, True)
+    options = Options(causal=False, scale=0.3, training=True)
+    _, stats = reference.forward(case.q, case.k, case.v, bias if float_mask else keep, None, options)
     expected = (0.3 * torch.einsum("bqhd,bkhd->bhqk", case.q, case.k) + bias).logsumexp(-1)
     seen = expected.isfinite()
     torch.testing.assert_close((stats[0] * (1 if float_mask else 0.3) + stats[1] * math.log(2))[seen], expected[seen])

@@ -10,7 +10,6 @@ from attnproc.ops.attention import backends, probe, reference, statistics, torch
 from attnproc.ops.attention.arguments import Call, Options
 from attnproc.ops.attention.binding import Binding
 from attnproc.runtime import choosing
-from attnproc.settings import Settings
 from attnproc_kernels.attention.mma.tuning import TABLES
 from attnproc_kernels.attention.problem import BASE_TWO_SCALE, LOG2_E, Problem, score_unit
 from tests.conftest import ARCHITECTURE
@@ -62,7 +61,7 @@ def bindings(case):
     ours = ["hopper"] * (ARCHITECTURE == 90) + ["mma"] * (ARCHITECTURE in TABLES) + ["triton"] * (ARCHITECTURE != 75)
     assert {name for name in ours if not out_of_scope(case.but(backend=name))} <= found.keys()
     assert problem.biased or ("torch efficient" if ON_GPU else "torch flash") in found
-    options = Options(case.causal, case.scale, 0.0, Settings(), True, False)
+    options = Options(case.causal, case.scale, training=True)
     return {name: Binding(kernels, *inputs, options) for name, kernels in found.items()}
 
 
@@ -70,7 +69,7 @@ def forward(bound, case):
     inputs = case.q, case.k, case.v, case.mask
     if bound.forward:
         return bound.forward(*inputs)
-    return reference.forward(*inputs, case.causal, case.scale, 0.0, None, True)
+    return reference.forward(*inputs, None, bound.options)
 
 
 def backward(bound, case, out, stats):
