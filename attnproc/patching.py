@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from attnproc.integrations import stepping_aside
+from attnproc.integrations import stock_path
 from attnproc.ops.attention.serving import forewarning
 from attnproc.processors.stock import DISPATCH, SDPA, is_stock
 from attnproc.processors.switching import (
@@ -99,7 +99,7 @@ def _patch_model(model: nn.Module, settings: Settings) -> Component:
     for part in _transformers_models(model):
         covered.update(part.modules())
         for layer, reason in _patch_transformers_model(part, settings):
-            count(reason, stepping_aside.note(layer))
+            count(reason, stock_path.note(layer))
 
     for module in _modules(model):
         cls = stock_class(module)
@@ -109,13 +109,13 @@ def _patch_model(model: nn.Module, settings: Settings) -> Component:
             cls = processor.__class__
             reason = obstacle(cls) or stock_for_now(processor)
             fused = not reason and is_fused(cls)
-            count(reason, stepping_aside.note(processor) or (unfused_for_now(cls) if fused else None), fused)
+            count(reason, stock_path.note(processor) or (unfused_for_now(cls) if fused else None), fused)
         elif "multi_head_attention_forward" in names(cls):
             count(f"{cls.__name__} uses torch's own multi-head attention")
         elif names(cls) & {SDPA, DISPATCH} and module not in covered:
             if not (reason := obstacle(cls)):
                 switch_module(module, settings)
-            count(reason or stock_for_now(module), stepping_aside.note(module))
+            count(reason or stock_for_now(module), stock_path.note(module))
     return found
 
 

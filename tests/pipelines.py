@@ -27,7 +27,7 @@ FROM_PURE_NOISE = {"timestep_spacing": "trailing", "clip_sample": False}
 
 @contextmanager
 def no_sdpa():
-    """Fail if this thread calls torch's scaled_dot_product_attention. Replacing it would make attnproc step aside."""
+    """Fail if this thread calls torch's scaled_dot_product_attention. Replacing it would make layers run stock code."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         yield
     # The raw events, since building the profiler's tree of them takes longer than most tests do.

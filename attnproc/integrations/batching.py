@@ -7,7 +7,7 @@ from typing import Any
 from transformers.generation.continuous_batching import input_outputs
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS, AttentionInterface
 
-from attnproc.integrations import stepping_aside
+from attnproc.integrations import stock_path
 from attnproc.integrations import transformers_private as private
 from attnproc.integrations.transformers import NAMES
 
@@ -38,7 +38,7 @@ def register(continuous_api: ModuleType) -> None:
 
     if f"{_PAGED}sdpa" in ALL_ATTENTION_FUNCTIONS:
         for settings, name in NAMES.items():
-            paged = functools.partial(stepping_aside.run, settings, ALL_ATTENTION_FUNCTIONS[f"{_PAGED}sdpa"])
+            paged = functools.partial(stock_path.run, settings, ALL_ATTENTION_FUNCTIONS[f"{_PAGED}sdpa"])
             AttentionInterface.register(_PAGED + name, paged)
     input_outputs.attn_mask_is_needed = needs_mask
     manager_class.switch_to_cb_friendly_attn = switch

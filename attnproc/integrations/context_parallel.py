@@ -76,7 +76,7 @@ def _forward(
         ctx.save_for_backward(q, k, v, mask, *((None, None) if return_lse else (out, stats)))
     if not return_lse:
         return out
-    return out, statistics.to_log_sum_exp(stats, score_unit(scale, mask)).transpose(1, 2)
+    return out, statistics.to_lse(stats, score_unit(scale, mask)).transpose(1, 2)
 
 
 def _backward(
@@ -98,7 +98,7 @@ def _backward(
     else:
         k, v = key, value
         lse = lse.transpose(1, 2).to(torch.promote_types(q.dtype, torch.float32))
-        stats = statistics.from_log_sum_exp(lse, score_unit(ctx.scale, mask))
+        stats = statistics.from_lse(lse, score_unit(ctx.scale, mask))
     options = Options(causal=False, scale=ctx.scale, settings=settings)
     rest = operator.to_backward_schema(None, options)
     return operator.attention_backward(d_out, q, k, v, mask, out, stats, *rest)[:3]

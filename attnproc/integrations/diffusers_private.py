@@ -1,6 +1,6 @@
 """Every private name of diffusers' that attnproc uses.
 
-Where a release lacks one, a public way stands in, or an `obstacle` names it and the layer stays stock.
+Where a release lacks one, a public way serves, or an `obstacle` names it and the layer stays stock.
 """
 
 import inspect

@@ -16,7 +16,7 @@ from transformers.masking_utils import AttentionMaskInterface, sdpa_mask
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS, AttentionInterface, PreTrainedModel
 from transformers.utils import logging
 
-from attnproc.integrations import stepping_aside
+from attnproc.integrations import stock_path
 from attnproc.integrations import transformers_private as private
 from attnproc.ops.attention.function import attend
 from attnproc.runtime.checkpointing import as_in_forward_pass
@@ -81,14 +81,14 @@ def attention_forward(
         settings = Settings(settings.backend, tolerance).in_layer(module)
     wants_weights = options.get("output_attentions")
     if was_eager:
-        steps_aside = not wants_weights and stepping_aside.has_opaque_tensors(module, (query, key, value))
+        runs_stock = not wants_weights and stock_path.has_opaque_tensors(module, (query, key, value))
     else:
-        steps_aside = bool(_replaced_sdpa_forward()) or stepping_aside.is_due(module, (query, key, value))
-    if as_in_forward_pass(module, steps_aside):
+        runs_stock = bool(_replaced_sdpa_forward()) or stock_path.is_required(module, (query, key, value))
+    if as_in_forward_pass(module, runs_stock):
         options |= {"dropout": dropout, "scaling": scaling, "is_causal": is_causal}
         options |= {} if position_bias is None else {"position_bias": position_bias}
         stock = ALL_ATTENTION_FUNCTIONS["sdpa"]
-        return stepping_aside.run(settings, stock, module, query, key, value, attention_mask, **options)
+        return stock_path.run(settings, stock, module, query, key, value, attention_mask, **options)
 
     if is_causal is None:
         is_causal = getattr(module, "is_causal", True)
@@ -155,12 +155,12 @@ def stock_reason(layer: nn.Module) -> str | None:
     """Why a layer of a switched model does not reach us; None if it does."""
     if "ALL_ATTENTION_FUNCTIONS" not in names_in_class(type(layer)):
         return f"{type(layer).__name__} computes attention without transformers' attention interface"
-    stepping_aside.foresee_dtensors(layer, layer)
-    if (reason := stepping_aside.opaque_reason(layer)) or _WAS_EAGER in vars(layer):
+    stock_path.foresee_dtensors(layer, layer)
+    if (reason := stock_path.opaque_reason(layer)) or _WAS_EAGER in vars(layer):
         return reason
     if replacement := _replaced_sdpa_forward():
-        return stepping_aside.replaced('transformers\' implementation "sdpa"', replacement)
-    return stepping_aside.stock_reason()
+        return stock_path.replaced('transformers\' implementation "sdpa"', replacement)
+    return stock_path.stock_reason()
 
 
 def patch_model(model: nn.Module, settings: Settings) -> str | None:

@@ -1,4 +1,4 @@
-"""A twin's stand-in for diffusers' attention dispatcher, and when it and the fused processors must step aside."""
+"""Our dispatcher, which a twin calls in place of diffusers', and the calls that must run diffusers' own code."""
 
 import inspect
 from collections.abc import Callable
@@ -9,7 +9,7 @@ import torch
 from diffusers.models.attention_dispatch import AttentionBackendName, dispatch_attention_fn
 from torch import Tensor
 
-from attnproc.integrations import context_parallel, diffusers_private, stepping_aside
+from attnproc.integrations import context_parallel, diffusers_private, stock_path
 from attnproc.ops.attention.function import attend
 from attnproc.processors import examples
 from attnproc.runtime import selfcheck
@@ -25,7 +25,7 @@ def needs_twin(processor: Any, arguments: tuple[Any, ...]) -> bool:
         backend, parallel_config = chosen
         if parallel_config is not None or not _is_native(backend) or diffusers_private.replaced_native_backend():
             return True
-    return stepping_aside.is_due(processor, arguments)
+    return stock_path.is_required(processor, arguments)
 
 
 def stock_reason(backend: str | None, parallel_config: object) -> str | None:
@@ -34,7 +34,7 @@ def stock_reason(backend: str | None, parallel_config: object) -> str | None:
         backend = backend or diffusers_private.active_backend()
         return f"diffusers' attention backend {getattr(backend, 'value', backend)!r} was chosen"
     if replacement := diffusers_private.replaced_native_backend():
-        return stepping_aside.replaced("diffusers' native attention backend", replacement)
+        return stock_path.replaced("diffusers' native attention backend", replacement)
     return None if parallel_config is None else diffusers_private.context_parallel_obstacle()
 
 
@@ -43,16 +43,18 @@ def _is_native(backend: str | None) -> bool:
 
 
 def dispatch_obstacle() -> str | None:
-    """Why `dispatch_with` cannot stand in for the dispatcher of the installed diffusers; None if it can."""
+    """Why `dispatch_with` cannot replace the dispatcher of the installed diffusers; None if it can."""
     ours = dispatch_with(Settings("chunked"), dispatch_attention_fn)
     if list(inspect.signature(dispatch_attention_fn).parameters) != list(inspect.signature(ours).parameters):
         return "dispatch_attention_fn has other arguments in this diffusers"
     if reason := diffusers_private.registry_obstacle():
         return reason
-    if stepping_aside.stock_reason() or stock_reason(None, None) or not is_from(dispatch_attention_fn, "diffusers"):
-        return None  # The stand-in is not used for now, and the comparison would reach others' code.
+    if stock_path.stock_reason() or stock_reason(None, None) or not is_from(dispatch_attention_fn, "diffusers"):
+        return None  # Our dispatcher is not used for now, and the comparison would reach others' code.
     key = dispatch_attention_fn.__code__
-    return examples.disagreement(key, "the stand-in for dispatch_attention_fn", partial(_compare_with_dispatcher, ours))
+    return examples.disagreement(
+        key, "the replacement for dispatch_attention_fn", partial(_compare_with_dispatcher, ours)
+    )
 
 
 def _compare_with_dispatcher(ours: Callable[..., Tensor]) -> None:
@@ -84,7 +86,7 @@ def dispatch_with(settings: Settings, stock: Callable[..., Tensor]) -> Callable[
     ) -> Tensor:
         arguments = (query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, attention_kwargs)
         if as_in_forward_pass(stock, _is_native(backend) and diffusers_private.replaced_native_backend()):
-            return stepping_aside.run(settings, stock, *arguments, backend=backend, parallel_config=parallel_config)
+            return stock_path.run(settings, stock, *arguments, backend=backend, parallel_config=parallel_config)
         is_elsewhere = as_in_forward_pass(stock, stock_reason(backend, parallel_config))
         if is_elsewhere or attention_kwargs or must_reach_torch(query, key, value, attn_mask):
             return stock(*arguments, backend=backend, parallel_config=parallel_config)

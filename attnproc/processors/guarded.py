@@ -1,4 +1,4 @@
-"""Values that are made from diffusers' code, and made anew when someone changes that code."""
+"""Values that are made from diffusers' code, and rebuilt when someone changes that code."""
 
 import builtins
 import inspect
@@ -14,8 +14,8 @@ T = TypeVar("T")
 Binding = tuple[Any, str, Any]  # (owner, name, value)
 
 
-class Snapshot:
-    """What some names were bound to when they were read."""
+class Guards:
+    """What some names were bound to when they were read. The guards hold while each is bound as it was."""
 
     def __init__(self) -> None:
         self.names: list[Binding] = []
@@ -43,10 +43,10 @@ class Snapshot:
                     yield name, value
 
     def key(self) -> Hashable:
-        """Equal for snapshots of the same state."""
+        """Equal for guards on the same state."""
         return *(value if callable(value) else repr(value) for _, _, value in self.names), *self.codes
 
-    def is_current(self) -> bool:
+    def hold(self) -> bool:
         """Every call asks, so these are plain loops."""
         for owner, name, value in self.names:
             if getattr(owner, name, None) is not value:
@@ -67,45 +67,45 @@ class _Globals:
         self.__dict__ = scope
 
 
-class Live(Generic[T]):
-    """`make(snapshot)`, for as long as all that it read through the snapshot stays as it was."""
+class Guarded(Generic[T]):
+    """`make(guards)`, cached for as long as the guards on all that it read hold."""
 
-    def __init__(self, make: Callable[[Snapshot], T]) -> None:
+    def __init__(self, make: Callable[[Guards], T]) -> None:
         self.make, self.index = make, len(_all)
-        self.state: Any = None  # (snapshot, value), as one, for other threads' sake.
+        self.state: Any = None  # (guards, value), as one, for other threads' sake.
         _all.append(self)
 
     def get(self) -> T:
         if not torch.compiler.is_dynamo_compiling():
             state = self.state
-            return state[1] if state and state[0].is_current() else self.renew()
-        _renew_while_tracing(self.index)
-        snapshot, value = self.state
+            return state[1] if state and state[0].hold() else self.rebuild()
+        _rebuild_while_tracing(self.index)
+        guards, value = self.state
         # Each comparison that Dynamo traces becomes a guard, so a later change compiles anew, as it does on stock.
-        for owner, name, known in snapshot.names:
+        for owner, name, known in guards.names:
             _ = getattr(owner, name, None) is known
         return value
 
-    def renew(self) -> T:
-        snapshot = Snapshot()
-        value = self.make(snapshot)
-        self.state = snapshot, value
+    def rebuild(self) -> T:
+        guards = Guards()
+        value = self.make(guards)
+        self.state = guards, value
         return value
 
 
-_all: list[Live] = []
+_all: list[Guarded] = []
 
 
 @torch.compiler.assume_constant_result
-def _renew_while_tracing(index: int) -> bool:
+def _rebuild_while_tracing(index: int) -> bool:
     """Dynamo runs this, and does not trace it."""
-    live = _all[index]
-    if not (live.state and live.state[0].is_current()):
-        live.renew()
+    guarded = _all[index]
+    if not (guarded.state and guarded.state[0].hold()):
+        guarded.rebuild()
     return True
 
 
-class LiveSignature(inspect.Signature):
+class GuardedSignature(inspect.Signature):
     """The signature that a class's `__call__` has now.
 
     Attention modules inspect their processor in every call, and drop the keywords that it does not name. This answers
@@ -115,10 +115,10 @@ class LiveSignature(inspect.Signature):
     def __init__(self, cls: type) -> None:
         super().__init__()
         self.cls = cls
-        self.live = Live(self._inspect)
+        self.guarded = Guarded(self._inspect)
 
-    def _inspect(self, snapshot: Snapshot) -> tuple[dict[str, inspect.Parameter], tuple, inspect.Signature]:
-        signature = inspect.signature(snapshot.read(self.cls, "__call__"))
+    def _inspect(self, guards: Guards) -> tuple[dict[str, inspect.Parameter], tuple, inspect.Signature]:
+        signature = inspect.signature(guards.read(self.cls, "__call__"))
         after_self = tuple(signature.parameters.values())[1:]
         return dict(signature.parameters), after_self, inspect.Signature(after_self)
 
@@ -126,12 +126,12 @@ class LiveSignature(inspect.Signature):
     def parameters(self) -> Any:
         if torch.compiler.is_dynamo_compiling():
             return inspect.signature(self.cls.__call__).parameters
-        return self.live.get()[0]
+        return self.guarded.get()[0]
 
     def replace(self, *, parameters: Any = None, return_annotation: Any = inspect.Signature.empty) -> Any:
         """`inspect` calls this to take `self` off."""
-        if not torch.compiler.is_dynamo_compiling() and self.live.state:
-            _, after_self, bound = self.live.state[1]
+        if not torch.compiler.is_dynamo_compiling() and self.guarded.state:
+            _, after_self, bound = self.guarded.state[1]
             if parameters == after_self and return_annotation is self.empty:
                 return bound
         parameters = self.parameters.values() if parameters is None else parameters

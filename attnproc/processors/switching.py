@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import nn
 
-from attnproc.integrations import stepping_aside
+from attnproc.integrations import stock_path
 from attnproc.processors.stock import calls_sdpa, is_stock, uses_dispatcher
 from attnproc.runtime import torch_private
 from attnproc.runtime.checkpointing import as_in_forward_pass
@@ -55,15 +55,15 @@ def stock_for_now(twin: Any) -> str | None:
     if reason := replaced_code(stock, twin.attnproc_settings):
         return reason
     dispatched_elsewhere = uses_dispatcher(stock) and stock_reason(*dispatch_arguments(twin) or (None, None))
-    return dispatched_elsewhere or stepping_aside.stock_reason() or stepping_aside.opaque_reason(twin)
+    return dispatched_elsewhere or stock_path.stock_reason() or stock_path.opaque_reason(twin)
 
 
 def unfused_for_now(stock: type) -> str | None:
     """Why the twin serves in the stead of this class's fused processor; None if it does not."""
     from attnproc.processors.fused import FUSED
-    from attnproc.processors.fused.eligibility import unfitness
+    from attnproc.processors.fused.eligibility import ineligibility
 
-    return unfitness(FUSED[stock]).get()
+    return ineligibility(FUSED[stock]).get()
 
 
 def is_fused(stock: type) -> bool:
@@ -90,7 +90,7 @@ def switch_layer(layer: nn.Module, settings: Settings | None) -> None:
     processor = counterpart(processor_of(layer), settings)
     mark_layer(layer, settings)
     layer.processor = processor
-    stepping_aside.foresee_dtensors(processor, layer)
+    stock_path.foresee_dtensors(processor, layer)
 
 
 def counterpart(processor: Any, settings: Settings | None) -> Any:
@@ -107,7 +107,7 @@ def counterpart(processor: Any, settings: Settings | None) -> Any:
     if type(processor) is cls:
         return processor
     twin = object.__new__(cls)
-    twin.stand_in_for(stock)
+    twin.share_state_with(stock)
     return twin
 
 
@@ -118,9 +118,9 @@ class _Processor:
     attnproc_settings: Settings
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self.stand_in_for(self.__class__(*args, **kwargs))
+        self.share_state_with(self.__class__(*args, **kwargs))
 
-    def stand_in_for(self, stock: object) -> None:
+    def share_state_with(self, stock: object) -> None:
         object.__setattr__(self, "__dict__", vars(stock))
         object.__setattr__(self, "stock", stock)
 
@@ -149,15 +149,15 @@ def _processor_class(stock: type, settings: Settings) -> type[_Processor]:
 
 def _fused_or_twin(fused: Any, twin: type) -> Callable[..., Any]:
     from attnproc.processors.dispatcher import needs_twin
-    from attnproc.processors.fused.eligibility import unfitness
+    from attnproc.processors.fused.eligibility import ineligibility
     from attnproc.processors.twin import passing_for
 
-    unfit = unfitness(fused)
-    unfit.get()  # Now, since the first call may come in the middle of an export.
+    ineligible = ineligibility(fused)
+    ineligible.get()  # Now, since the first call may come in the middle of an export.
 
     def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         # Without the layer: a module takes longer to deny having `__torch_function__` than all else here.
-        way = as_in_forward_pass(self, twin if needs_twin(self, args[1:]) or unfit.get() else fused)
+        way = as_in_forward_pass(self, twin if needs_twin(self, args[1:]) or ineligible.get() else fused)
         return way.__call__(self, *args, **kwargs)
 
     return passing_for(fused.__base__, "__call__", call)
@@ -174,7 +174,7 @@ def switch_module(module: nn.Module, settings: Settings | None) -> None:
     old, stock = type(module), stock_class(module)
     new = stock if settings is None or obstacle(stock) else _module_class(stock, settings)
     module.__class__ = new
-    stepping_aside.foresee_dtensors(module, module)
+    stock_path.foresee_dtensors(module, module)
     # The offloading hooks of accelerate and of diffusers hold on to the bound `forward` that they found.
     for holder in (module, *hook_references(module)):
         for name, value in vars(holder).items():

@@ -15,10 +15,10 @@ from typing import Any
 
 import torch
 
-from attnproc.integrations import stepping_aside
+from attnproc.integrations import stock_path
 from attnproc.ops.attention import sdpa
 from attnproc.processors.dispatcher import dispatch_with
-from attnproc.processors.guarded import Live, LiveSignature, Snapshot
+from attnproc.processors.guarded import Guarded, GuardedSignature, Guards
 from attnproc.processors.stock import DISPATCH, attends, calls_sdpa
 from attnproc.runtime.checkpointing import as_in_forward_pass
 from attnproc.runtime.foreign_code import is_defined_in, is_from, operands
@@ -45,7 +45,7 @@ def twin_class(stock: type, settings: Settings) -> type:
 
 def replaced_code(stock: type, settings: Settings) -> str | None:
     """Why the twin runs someone's code as it is, and no copy that leads to us; None if it does not."""
-    copies = (_live_copy(base, name, settings).get() for base in stock.__mro__ for name in _attending_methods(base))
+    copies = (_guarded_copy(base, name, settings).get() for base in stock.__mro__ for name in _attending_methods(base))
     return next((copy for copy in copies if isinstance(copy, str)), None)
 
 
@@ -61,12 +61,12 @@ def _attending_methods(stock: type) -> list[str]:
 
 def _method(twin: type, stock: type, name: str, settings: Settings) -> Callable[..., Any]:
     def on(settings: Settings) -> Callable[..., Any]:
-        live = _live_copy(stock, name, settings)
+        guarded = _guarded_copy(stock, name, settings)
 
         def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-            copy = as_in_forward_pass(self, None if stepping_aside.is_due(self, args) else live.get())
+            copy = as_in_forward_pass(self, None if stock_path.is_required(self, args) else guarded.get())
             if copy is None or isinstance(copy, str):
-                return stepping_aside.run(settings, getattr(super(twin, self), name), *args, **kwargs)
+                return stock_path.run(settings, getattr(super(twin, self), name), *args, **kwargs)
             return copy(self, *args, **kwargs)
 
         return passing_for(stock, name, method)
@@ -75,7 +75,7 @@ def _method(twin: type, stock: type, name: str, settings: Settings) -> Callable[
         return on(settings)
     tolerant, exact = on(settings), on(Settings(settings.backend))
     for each in settings, Settings(settings.backend):
-        _live_copy(stock, name, each).get()  # Now, since the first call may come in the middle of an export.
+        _guarded_copy(stock, name, each).get()  # Now, since the first call may come in the middle of an export.
 
     def by_mode(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         # A processor is given its layer. One that has weights is a module too, and its own mode says nothing.
@@ -90,34 +90,34 @@ def passing_for(stock: type, name: str, method: Any) -> Callable[..., Any]:
     method.__code__ = method.__code__.replace()  # Dynamo limits the compilations of each code object.
     method.__name__, method.__qualname__ = name, f"{stock.__name__}.{name}"
     if name == "__call__":
-        method.__signature__ = LiveSignature(stock)
+        method.__signature__ = GuardedSignature(stock)
     else:
         method.__wrapped__ = getattr(stock, name)
     return method
 
 
 @cache
-def _live_copy(stock: type, name: str, settings: Settings) -> Live[FunctionType | str]:
-    def make(snapshot: Snapshot) -> FunctionType | str:
-        function = snapshot.read(stock, name)
+def _guarded_copy(stock: type, name: str, settings: Settings) -> Guarded[FunctionType | str]:
+    def make(guards: Guards) -> FunctionType | str:
+        function = guards.read(stock, name)
         try:
             _require_stock(f"{stock.__name__}.{name}", function)
             private = ModuleType(f"attnproc.twins.copy_{next(_serial_numbers)}")
             vars(private).update(__builtins__=vars(builtins), __package__=function.__globals__.get("__package__"))
-            copy = _copy(function, vars(private), snapshot, settings)
+            copy = _copy(function, vars(private), guards, settings)
         except _RunsAsItIs as reason:
             return str(reason)
         sys.modules[private.__name__] = private  # Dynamo finds a function's globals by importing their `__name__`.
         return copy
 
-    return Live(make)
+    return Guarded(make)
 
 
-def _copy(function: FunctionType, scope: dict[str, Any], snapshot: Snapshot, settings: Settings) -> FunctionType:
+def _copy(function: FunctionType, scope: dict[str, Any], guards: Guards, settings: Settings) -> FunctionType:
     """The function over `scope`, which gains the globals that it uses."""
     if operands(function.__code__, "STORE_GLOBAL"):
-        raise _RunsAsItIs(f"{function.__qualname__} assigns to a global, so attnproc steps aside for it")
-    for name, value in snapshot.read_globals(function):
+        raise _RunsAsItIs(f"{function.__qualname__} assigns to a global, so attnproc runs it as it is")
+    for name, value in guards.read_globals(function):
         if name in scope:
             continue
         scope[name] = value
@@ -127,7 +127,7 @@ def _copy(function: FunctionType, scope: dict[str, Any], snapshot: Snapshot, set
         elif isinstance(value, ModuleType):
             scope[name] = _overlays(settings).get(value, value)
         elif is_defined_in(function.__globals__, value) and attends(value):
-            scope[name] = _copy(value, scope, snapshot, settings)
+            scope[name] = _copy(value, scope, guards, settings)
     # Dynamo keeps its cache on the code object and takes the globals as given, so each copy needs its own.
     copy = FunctionType(function.__code__.replace(), scope, None, function.__defaults__, function.__closure__)
     copy.__kwdefaults__ = function.__kwdefaults__
@@ -136,7 +136,7 @@ def _copy(function: FunctionType, scope: dict[str, Any], snapshot: Snapshot, set
 
 def _require_stock(name: str, function: object) -> None:
     if not (isinstance(function, FunctionType) and is_from(function, "diffusers")):
-        raise _RunsAsItIs(stepping_aside.replaced(name, function))
+        raise _RunsAsItIs(stock_path.replaced(name, function))
 
 
 @cache

@@ -1,4 +1,4 @@
-"""Time some ways to do one thing, once a process."""
+"""Autotuning: time the candidates for one job, once a process."""
 
 from collections.abc import Callable, Hashable
 from time import perf_counter
@@ -17,25 +17,27 @@ _SECONDS_A_ROUND = 0.003
 _results: dict[Hashable, dict[str, float]] = {}
 
 
-def times(key: Hashable, device: torch.device, line_up: Callable[[], dict[str, Run]]) -> dict[str, float] | None:
-    """The seconds that each entrant takes. None if they are not known, and a graph is being captured or traced."""
+def times(
+    key: Hashable, device: torch.device, bind_candidates: Callable[[], dict[str, Run]]
+) -> dict[str, float] | None:
+    """The seconds that each candidate takes. None if they are not known, and a graph is being captured or traced."""
     if key not in _results:
         capturing = device.type == "cuda" and torch.cuda.is_current_stream_capturing()
         if capturing or torch.jit.is_tracing() or torch.compiler.is_compiling():
             return None
-        with lock_for(__name__), isolated(device):  # Two races at once would slow each other down.
+        with lock_for(__name__), isolated(device):  # Two timings at once would disturb each other.
             if key not in _results:
-                _results[key] = _race(line_up(), device)
+                _results[key] = _benchmark(bind_candidates(), device)
     return _results[key]
 
 
-def _race(entrants: dict[str, Run], device: torch.device) -> dict[str, float]:
-    """In turns, and by each one's best round, since other work on the machine only ever adds time."""
-    for run in entrants.values():
+def _benchmark(candidates: dict[str, Run], device: torch.device) -> dict[str, float]:
+    """Interleaved, and by each one's best round, since other work on the machine only ever adds time."""
+    for run in candidates.values():
         run()
-    calls = {name: 1 + int(_SECONDS_A_ROUND / _seconds(run, 1, device)) for name, run in entrants.items()}
-    rounds = [{name: _seconds(run, calls[name], device) for name, run in entrants.items()} for _ in range(_ROUNDS)]
-    return {name: min(seconds[name] for seconds in rounds) for name in entrants}
+    calls = {name: 1 + int(_SECONDS_A_ROUND / _seconds(run, 1, device)) for name, run in candidates.items()}
+    rounds = [{name: _seconds(run, calls[name], device) for name, run in candidates.items()} for _ in range(_ROUNDS)]
+    return {name: min(seconds[name] for seconds in rounds) for name in candidates}
 
 
 def _seconds(run: Run, calls: int, device: torch.device) -> float:

@@ -1,4 +1,4 @@
-"""Who else has a say in a call: compilers, tracers, modes and tensor subclasses."""
+"""What can intercept a call: compilers, tracers, modes and tensor subclasses."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +13,7 @@ PLAIN_TYPES = (Tensor, torch.nn.Parameter, type(None))
 
 
 def is_plain(*tensors: Tensor | None) -> bool:
-    """Whether nothing is watching, so that a call may skip its operator and the 25 microseconds that costs."""
+    """Whether nothing intercepts a call, so that it may skip its operator and the 25 microseconds that costs."""
     if torch.compiler.is_compiling():
         return False
     for x in tensors:
@@ -29,8 +29,8 @@ def is_exporting_to_onnx() -> bool:
     return (torch.compiler.is_exporting() or torch.jit.is_tracing()) and torch.onnx.is_in_onnx_export()
 
 
-def waiting_modes() -> list[str]:
-    """The full names of the active torch function modes that may answer a call of SDPA themselves."""
+def intercepting_modes() -> list[str]:
+    """The full names of the active torch function modes that may intercept SDPA."""
     if not torch_private.may_have_function_mode():
         return []
     # torch's own set a default device or record a graph, except those that spread a call over ranks.
@@ -41,8 +41,8 @@ def waiting_modes() -> list[str]:
     ]
 
 
-def waiting_subclasses(arguments: tuple[Any, ...]) -> list[str]:
-    """The full names of the tensor subclasses among these that answer torch's functions in a way of their own."""
+def intercepting_subclasses(arguments: tuple[Any, ...]) -> list[str]:
+    """The full names of the tensor subclasses among these that have a `__torch_function__` of their own."""
     if not has_torch_function(arguments):
         return []
     kinds = [type(x) for x in arguments if isinstance(x, Tensor) and type(x) not in PLAIN_TYPES]
@@ -62,32 +62,32 @@ def opaque_kind(arguments: tuple[Any, ...]) -> str | None:
 
 
 def _dispatches_itself(kind: type[Tensor]) -> bool:
-    return kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ and not torch_private.stands_for_plain(kind)
+    return kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ and not torch_private.wraps_plain_tensor(kind)
 
 
 def must_reach_torch(*tensors: Tensor | None) -> bool:
     """Whether a call with these tensors is left to torch's own SDPA, which hands it to their class."""
     for x in tensors:
         if x is not None and (type(x) is not Tensor or x.is_nested):
-            return bool(opaque_kind(tensors) or waiting_subclasses(tensors))
+            return bool(opaque_kind(tensors) or intercepting_subclasses(tensors))
     return False
 
 
-def answering_sdpa(answer: Callable[..., Tensor], function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Run `function`. Each call of torch's SDPA in it goes to the active modes, and to `answer` if they pass it on.
+def intercept_sdpa(handler: Callable[..., Tensor], function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Run `function`. Each call of torch's SDPA in it goes to the active modes, and to `handler` if they pass it on.
 
     So nobody has to guess what a mode wants. It costs every torch function in there a detour through Python.
     """
     if torch.compiler.is_compiling():  # A compiler follows the modes that it finds, and no others.
         return function(*args, **kwargs)
-    with torch_private.beneath_other_modes(_LastInLine(answer)):
+    with torch_private.beneath_other_modes(_BottomMode(handler)):
         return function(*args, **kwargs)
 
 
-class _LastInLine(TorchFunctionMode):
-    def __init__(self, answer: Callable[..., Tensor]) -> None:
+class _BottomMode(TorchFunctionMode):
+    def __init__(self, handler: Callable[..., Tensor]) -> None:
         super().__init__()
-        self.answer = answer
+        self.handler = handler
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return (self.answer if func is torch_private.sdpa else func)(*args, **kwargs or {})
+        return (self.handler if func is torch_private.sdpa else func)(*args, **kwargs or {})

@@ -170,6 +170,6 @@ def _enclosed(function: Any, name: str) -> Any:
     return function.__closure__[names.index(name)].cell_contents if name in names else None
 
 
-def stands_for_plain(kind: type) -> bool:
-    """Whether this subclass only stands for a plain tensor: in a trace, or until a collective has ended."""
+def wraps_plain_tensor(kind: type) -> bool:
+    """Whether this subclass only wraps a plain tensor: in a trace, or until a collective has ended."""
     return kind.__name__ in ("FakeTensor", "FunctionalTensor", "AsyncCollectiveTensor")

@@ -65,7 +65,7 @@ def with_para_attention(rank):
 
 @needs("para_attn")
 def test_para_attention(tmp_path):
-    assert_like_one_process(on_two_ranks(with_para_attention, tmp_path), "steps aside for para_attn")
+    assert_like_one_process(on_two_ranks(with_para_attention, tmp_path), "intercepted by para_attn")
 
 
 def with_cache_dit(rank):

@@ -1,4 +1,4 @@
-"""A stand-in for the Hub on the loopback interface: one login, and repositories in memory. It has no LFS or Xet."""
+"""A mock of the Hub on the loopback interface: one login, and repositories in memory. It has no LFS or Xet."""
 
 import base64
 import hashlib

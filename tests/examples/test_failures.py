@@ -84,7 +84,7 @@ def test_a_folder_that_cannot_be_written(flag, obstacle, refusal, tmp_path):
 
 @contextmanager
 def files_of_at_most(size):
-    """A stand-in for a full disk: the system fails each library's own write, with EFBIG in place of ENOSPC."""
+    """A simulated full disk: the system fails each library's own write, with EFBIG in place of ENOSPC."""
     resource = pytest.importorskip("resource")
     assert signal.getsignal(signal.SIGXFSZ) == signal.SIG_IGN
     before = resource.getrlimit(resource.RLIMIT_FSIZE)

@@ -94,7 +94,7 @@ def with_scheduler(model, folder, **config):
 
 
 def losses_with(family, latents, predict):
-    """The family's losses when `predict(inputs by name)` stands in for the denoiser."""
+    """The family's losses when `predict(inputs by name)` replaces the denoiser."""
     signature = inspect.signature(type(family.denoiser).forward)
 
     class Output:

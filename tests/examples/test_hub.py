@@ -1,4 +1,4 @@
-"""Downloads and uploads, against a stand-in for the Hub."""
+"""Downloads and uploads, against a mock of the Hub."""
 
 import pytest
 import torch

@@ -43,11 +43,11 @@ def attend(qkv, config, **options):
     return context_parallel.attend(*qkv, Settings(), **options, parallel_config=config)
 
 
-def torch_wins(entrants, device):
-    return {name: 1.0 if name.startswith("torch") else 2.0 for name in entrants}
+def torch_wins(candidates, device):
+    return {name: 1.0 if name.startswith("torch") else 2.0 for name in candidates}
 
 
-@mock.patch.object(autotune, "_race", torch_wins)
+@mock.patch.object(autotune, "_benchmark", torch_wins)
 def work(rank):
     results, configs = {}, {}
     for mode, backend in RUNS:

@@ -19,7 +19,7 @@ from attnproc.settings import Settings
 from tests.common import assert_differs
 from tests.pipelines import no_sdpa, sharpen
 from tests.processors.test_checkpointing import only_in
-from tests.processors.test_stepping_aside import Gathering, Watching, with_other_keys
+from tests.processors.test_interception import Gathering, Observing, with_other_keys
 
 pytestmark = pytest.mark.filterwarnings("ignore::attnproc.dispatch.FallbackWarning", "ignore:attnproc found nothing")
 
@@ -131,11 +131,13 @@ def test_a_sample_that_is_all_padding_gives_what_stock_gives_under_autocast(kind
 
 
 @pytest.mark.parametrize("kind", ["llama", "t5"])
-@pytest.mark.parametrize("watched", ["forward", "recomputation"])
-def test_checkpointing_with_a_mode_in_one_pass_alone(kind, watched, device):
+@pytest.mark.parametrize("observed", ["forward", "recomputation"])
+def test_checkpointing_with_a_mode_in_one_pass_alone(kind, observed, device):
     def gradients(implementation):
         model = tiny(kind, implementation, device).train()
-        model.gradient_checkpointing_enable({"use_reentrant": False, "context_fn": partial(only_in, watched, Watching)})
+        model.gradient_checkpointing_enable(
+            {"use_reentrant": False, "context_fn": partial(only_in, observed, Observing)}
+        )
         states(model, tokens("right", device)).sin().mean().backward()
         return {name: weight.grad for name, weight in model.named_parameters()}
 
@@ -268,7 +270,7 @@ def test_continuous_batching(way, device, fresh_dispatch):
 @pytest.mark.parametrize("implementation", ["sdpa", "eager"])
 @pytest.mark.parametrize("way", ["mode", "assignment", "registration"])
 @pytest.mark.parametrize("kind", ["bert", "t5"])
-def test_whoever_waits_for_sdpa_gets_what_stock_gives_them(kind, way, implementation, monkeypatch):
+def test_a_library_that_intercepts_sdpa_gets_what_stock_gives_it(kind, way, implementation, monkeypatch):
     stock, ours, inputs = tiny(kind, implementation), tiny(kind, implementation), tokens("right")
     before, sdpa = states(stock, inputs), ALL_ATTENTION_FUNCTIONS["sdpa"]
     attnproc.patch(ours)
@@ -280,7 +282,8 @@ def test_whoever_waits_for_sdpa_gets_what_stock_gives_them(kind, way, implementa
         expected, out = states(stock, inputs), states(ours, inputs)
     assert_close(out, expected)
     (assert_differs if implementation == "sdpa" else assert_close)(expected, before)
-    assert ("steps aside" in str(attnproc.patch(ours))) == (implementation == "sdpa")
+    reason = "SDPA is intercepted" if way == "mode" else "which attnproc runs as it is"
+    assert (reason in str(attnproc.patch(ours))) == (implementation == "sdpa")
 
 
 def test_the_report_counts_no_layer_that_never_reaches_us(fresh_dispatch):

@@ -37,7 +37,7 @@ OPERATIONS = {
     "prologue": (norm_and_rotate, [PROMPT, QUERIES, (16,), (64, 16)]),
     "swiglu": (functools.partial(join_swiglu, settings=Settings()), [(2, 5, 16), (2, 5, 32)]),
 }
-WATCHERS = {"counter": functools.partial(FlopCounterMode, display=False), "dual level": forward_ad.dual_level}
+OBSERVERS = {"counter": functools.partial(FlopCounterMode, display=False), "dual level": forward_ad.dual_level}
 
 
 def gradients(function, inputs, around_forward=contextlib.nullcontext, around_backward=contextlib.nullcontext):
@@ -48,14 +48,14 @@ def gradients(function, inputs, around_forward=contextlib.nullcontext, around_ba
         return torch.autograd.grad(loss, inputs, materialize_grads=True)
 
 
-@pytest.mark.parametrize("watched", ["around_forward", "around_backward"])
-@pytest.mark.parametrize("watcher", WATCHERS)
+@pytest.mark.parametrize("observed", ["around_forward", "around_backward"])
+@pytest.mark.parametrize("observer", OBSERVERS)
 @pytest.mark.parametrize("name", OPERATIONS)
-def test_one_pass_alone_is_watched(name, watcher, watched, device):
+def test_one_pass_alone_is_observed(name, observer, observed, device):
     operation, shapes = OPERATIONS[name]
     inputs = [torch.randn(shape, device=device, requires_grad=True) for shape in shapes]
     checkpointed = functools.partial(checkpoint, operation, use_reentrant=False)
-    results = gradients(checkpointed, inputs, **{watched: WATCHERS[watcher]})
+    results = gradients(checkpointed, inputs, **{observed: OBSERVERS[observer]})
     torch.testing.assert_close(results, gradients(operation, inputs))
 
 

@@ -215,7 +215,7 @@ def test_a_change_that_keeps_the_result_keeps_the_fused_processor(monkeypatch):
     assert not layers
 
 
-def test_a_dispatcher_that_means_something_else_is_not_stood_in_for(fresh_dispatch, monkeypatch):
+def test_a_dispatcher_that_means_something_else_is_not_replaced(fresh_dispatch, monkeypatch):
     stock = layer("twin-dispatcher")
     later = rewritten(dispatcher.dispatch_attention_fn, lambda source: source.replace("'scale': scale", "'scale': 1.0"))
     monkeypatch.setattr(dispatcher.dispatch_attention_fn, "__code__", later.__code__)
@@ -242,7 +242,7 @@ def test_a_function_registered_as_the_native_backend_runs(name, order, monkeypat
 @pytest.fixture
 def uncompared(fresh_dispatch):
     for fused in FUSED_CLASSES.values():
-        eligibility.unfitness(fused).state = None
+        eligibility.ineligibility(fused).state = None
 
 
 def test_the_comparison_runs_once_and_leaves_no_trace(uncompared, monkeypatch):

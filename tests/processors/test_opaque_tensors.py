@@ -23,7 +23,7 @@ from tests.integrations.test_transformers import states, tiny, tokens
 from tests.pipelines import no_sdpa
 from tests.processors.fused.models import assert_same
 from tests.processors.layers import PROCESSORS, every_layer, pair
-from tests.processors.test_stepping_aside import SDPA, Split, Watching
+from tests.processors.test_interception import SDPA, Observing, Split
 
 pytestmark = [
     pytest.mark.usefixtures("fresh_dispatch"),
@@ -157,7 +157,7 @@ def test_the_drop_in(kind, way, request, monkeypatch):
     expected = run(SDPA)
     if way != "called":
         monkeypatch.setattr(F, "scaled_dot_product_attention", attnproc.scaled_dot_product_attention)
-    with Watching() if "mode" in way else torch.enable_grad():
+    with Observing() if "mode" in way else torch.enable_grad():
         assert_matches(run(attnproc.scaled_dot_product_attention), expected)
     assert not backends_used()
 
@@ -185,6 +185,6 @@ def test_any_subclass_that_dispatches_for_itself(name):
     assert "(AtenOnly) are left" in str(attnproc.patch(ours)) and not backends_used()
 
 
-def test_the_drop_in_gives_a_subclass_the_call_that_it_waits_for():
+def test_the_drop_in_gives_a_subclass_the_call_that_it_intercepts():
     arguments = torch.randn(3, 2, 2, 5, 8).as_subclass(Split)
     assert_matches(attnproc.scaled_dot_product_attention(*arguments), SDPA(*arguments))

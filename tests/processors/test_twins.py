@@ -19,7 +19,7 @@ from attnproc.ops.attention import sdpa
 from attnproc.processors import dispatcher
 from attnproc.processors.stock import DISPATCH, SDPA
 from attnproc.processors.switching import obstacle
-from attnproc.processors.twin import _live_copy, twin_class
+from attnproc.processors.twin import _guarded_copy, twin_class
 from attnproc.settings import Settings
 from tests.common import assert_matches, is_ours
 from tests.pipelines import cast, denoiser, no_sdpa, predict, sharpen
@@ -41,7 +41,7 @@ def files_with_attention():
             yield importlib.import_module(name), ast.parse(source)
 
 
-def is_a_stand_in(callee):
+def leads_to_us(callee):
     if isinstance(callee, functools.partial):
         return callee.func is sdpa.compute
     return callee.__module__ == dispatcher.__name__
@@ -63,11 +63,11 @@ def test_every_attention_call_in_diffusers_leads_to_us(monkeypatch):
                 stock = getattr(module, node.name)
                 assert obstacle(stock) is None
                 assert method.name in vars(twin_class(stock, Settings()))
-                scope = _live_copy(stock, method.name, Settings()).get().__globals__
+                scope = _guarded_copy(stock, method.name, Settings()).get().__globals__
                 callees = [eval(callee, scope) for callee in attention_calls(method)]
                 reached += len(callees)
                 callees += [eval(c, scope[name].__globals__) for name in used for c in attention_calls(helpers[name])]
-                assert callees and all(map(is_a_stand_in, callees)), node.name
+                assert callees and all(map(leads_to_us, callees)), node.name
                 swept |= {stock, *used}
         reached += sum(len(attention_calls(helpers[name])) for name in helpers.keys() & (swept | IN_STOCK_LAYERS))
         assert reached == len(attention_calls(tree)), f"{module.__name__} has attention calls that no twin reaches"
@@ -206,7 +206,7 @@ def test_a_subclass_of_a_stock_class_reaches_us_through_super():
 
 @pytest.mark.parametrize("batches", [(2, 2), (2, 1), (1, 2)])
 @pytest.mark.parametrize(("heads", "mask"), [((3,), None), ((3,), (5, 6)), ((3,), (3, 5, 6)), ((), (2, 5, 6))])
-def test_the_stand_in_means_what_sdpa_means(batches, heads, mask):
+def test_our_function_means_what_sdpa_means(batches, heads, mask):
     q, k, v = randn(batches[0], *heads, 5, 8), randn(batches[1], *heads, 6, 8), randn(batches[1], *heads, 6, 8)
     mask = mask and randn(mask)
     expected = torch.nn.functional.scaled_dot_product_attention(q, k, v, mask, scale=0.7)

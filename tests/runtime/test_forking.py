@@ -34,7 +34,9 @@ def exit_code_in_a_child(work):
     return code
 
 
-@pytest.mark.parametrize(("module", "step"), [(autotune, "_race"), (selfcheck, "_judge")], ids=["race", "self-check"])
+@pytest.mark.parametrize(
+    ("module", "step"), [(autotune, "_benchmark"), (selfcheck, "_judge")], ids=["autotune", "self-check"]
+)
 def test_the_child_makes_the_call_for_itself(module, step, monkeypatch, set_threads):
     inside, forked, parent, real = threading.Event(), threading.Event(), os.getpid(), getattr(module, step)
 

@@ -36,7 +36,7 @@ def explain(case):
 
 
 class MatrixUnits(TorchDispatchMode):
-    """A stand-in for a CPU with bfloat16 matrix units, which obeys the setting that is in force."""
+    """A mock of a CPU with bfloat16 matrix units, which obeys the setting that is in force."""
 
     products = 0
 

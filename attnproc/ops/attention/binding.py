@@ -142,8 +142,8 @@ def _run_on_copies(run: Callable[..., Any], readable: list[bool], *tensors: Any)
 
 def _warn_of_chunked_math(explanation: Explanation, device: torch.device, settings: Settings) -> None:
     cause = explanation.refusals["mma" if cards.architecture(device) == backends.TURING else "triton"][0]
-    won_its_race = any(reasons[0].startswith(fastest.LOST) for reasons in explanation.refusals.values())
-    if cause == backends.CHUNKED_IS_FASTER or won_its_race:
+    is_fastest = any(reasons[0].startswith(fastest.SLOWER) for reasons in explanation.refusals.values())
+    if cause == backends.CHUNKED_IS_FASTER or is_fastest:
         return
     cure = 'Pass backend="chunked" to accept that, or go back to stock attention with attnproc.unpatch.'
     if settings.backend == "auto" and torch_kernels.stock_kernels(device):

@@ -29,8 +29,8 @@ def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, seed: Tensor
 
     def attend(rows: Tensor, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Sequence[Tensor]:
         k, v = k.squeeze(3), v.squeeze(3)
-        weights, total = tiles.weights(rows, q, k, mask)
-        return [(tiles.dropout(rows)(weights) @ v) / total]
+        p, row_sum = tiles.softmax(rows, q, k, mask)
+        return [(tiles.dropout(rows)(p) @ v) / row_sum]
 
     inputs = tiles.by_query(q), tiles.by_key(k), tiles.by_key(v), tiles.by_score(mask)
     (out,) = tiles.map(attend, inputs, results_like=[0])
@@ -59,7 +59,7 @@ def double_backward(
     def differentiate(rows: Tensor, d_out: Tensor, q: Tensor, *rest: Any) -> Sequence[Tensor]:
         k, v, mask, a, b, c, e = rest
         k, v, b, c = (x.squeeze(3) for x in (k, v, b, c))
-        p, dropout = torch.div(*tiles.weights(rows, q, k, mask)), tiles.dropout(rows)
+        p, dropout = torch.div(*tiles.softmax(rows, q, k, mask)), tiles.dropout(rows)
 
         def centre(x: Tensor) -> Tensor:
             return x - (p * x).sum(-1, keepdim=True)
@@ -137,18 +137,18 @@ class _Tiles:
         with reference.without_autocast(self.q):
             return cut(0, torch.arange(math.prod(self.shape), device=self.q.device).view(self.shape), *tensors)
 
-    def weights(self, rows: Tensor, q: Tensor, k: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
-        """P, as a numerator and a denominator. A query that sees no key gets zeros, in every derivative too."""
+    def softmax(self, rows: Tensor, q: Tensor, k: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+        """(p, row_sum), whose quotient is P. A query that sees no key gets zeros, in every derivative too."""
         scores = (q * self.options.scale) @ k.mT
         if mask is not None:
             scores = scores.where(mask, -math.inf) if mask.dtype == torch.bool else scores + mask
         if self.options.causal:
             scores = scores.where(self.keys <= rows[..., None] % self.shape[3], -math.inf)
-        if len(self.keys):  # A softmax does not depend on its reference, so neither do its derivatives.
+        if len(self.keys):  # A softmax does not depend on its row_ref, so neither do its derivatives.
             scores = scores - scores.detach().amax(-1, keepdim=True).clamp_min(torch.finfo(self.dtype).min)
-        weights = scores.exp()
-        total = weights.sum(-1, keepdim=True)
-        return weights, total.where(total != 0, 1)
+        p = scores.exp()
+        row_sum = p.sum(-1, keepdim=True)
+        return p, row_sum.where(row_sum != 0, 1)
 
     def dropout(self, rows: Tensor) -> Callable[[Tensor], Tensor]:
         share = self.options.dropout_p

@@ -25,5 +25,5 @@ def _backward(d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, *rest: Any, **_: A
     dq, dk, dv, d_mask = q.requires_grad, k.requires_grad, v.requires_grad, rest[-1]
     if not (dq or dk or dv or d_mask):  # A transform or a compiler has hidden which are needed.
         dq = dk = dv = True
-    d_weights = dq or dk or d_mask
-    return _product(q, k, (dq + dk) * q.shape[3] + (d_weights + dv) * v.shape[3])
+    dp = dq or dk or d_mask
+    return _product(q, k, (dq + dk) * q.shape[3] + (dp + dv) * v.shape[3])

@@ -64,13 +64,13 @@ def attend(
         check_arguments(q, k, v, mask, options)
         return derivatives.attention(q, k, v, mask, seed, options)
     if not is_plain(q, k, v, mask):
-        return _attend_watched(q, k, v, mask, seed, options)
+        return _attend_intercepted(q, k, v, mask, seed, options)
     if options.training:
         return operator.EagerAttention.apply(q, k, v, mask, seed, options)
     return binding.forward(q, k, v, mask, seed, options)[0]
 
 
-def _attend_watched(
+def _attend_intercepted(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, seed: Tensor | None, options: Options
 ) -> Tensor:
     settings = options.settings

@@ -12,7 +12,7 @@ from torch import Tensor
 from attnproc.ops.attention.arguments import check_types, mask_values, without_repeats
 from attnproc.ops.attention.function import attend
 from attnproc.runtime import torch_private
-from attnproc.runtime.interception import answering_sdpa, must_reach_torch, waiting_modes
+from attnproc.runtime.interception import intercept_sdpa, intercepting_modes, must_reach_torch
 from attnproc.settings import Settings
 
 
@@ -37,10 +37,10 @@ def scaled_dot_product_attention(
     check_types(query, key, value)
     settings = Settings(backend, tolerance)
     arguments = query, key, value, attn_mask, dropout_p, is_causal
-    if not (modes := waiting_modes()):
+    if not (modes := intercepting_modes()):
         return _compute_as_torch(settings, *arguments, scale, enable_gqa)
-    # A mode waits for whatever function has torch's name now. If that is a wrapper which has led here, passing the call
-    # on would run it twice. LayerSkip is the mode that was made to answer all the same.
+    # A mode intercepts whatever function has torch's name now. If that is a wrapper which has led here, passing the
+    # call on would run it twice. LayerSkip is the mode that was made to answer all the same.
     named = F.scaled_dot_product_attention
     if getattr(named, "func", named) is scaled_dot_product_attention or (
         named is not torch_private.sdpa and any(mode.startswith("diffusers.") for mode in modes)
@@ -61,7 +61,7 @@ def compute(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """For callers who have seen to it that no mode is waiting for the call, and who take any memory order."""
+    """For callers who have seen to it that no mode intercepts the call, and who take any memory order."""
     if must_reach_torch(query, key, value, attn_mask):
         arguments = query, key, value, attn_mask, dropout_p, is_causal
         return torch_private.sdpa(*arguments, scale=scale, enable_gqa=enable_gqa)
@@ -75,7 +75,7 @@ def compute(
 
 def run_on_ours(settings: Settings, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Run code as it is, and compute those of its calls of torch's SDPA that no mode answers."""
-    return answering_sdpa(partial(_compute_as_torch, settings), function, *args, **kwargs)
+    return intercept_sdpa(partial(_compute_as_torch, settings), function, *args, **kwargs)
 
 
 def _compute_as_torch(settings: Settings, query: Tensor, key: Tensor, *args: Any, **kwargs: Any) -> Tensor:

@@ -47,7 +47,7 @@ def _foreseen_slowdown() -> str | None:
     return (
         f"attnproc is probably slower than stock attention on this card (sm{found[0]}), for which it has only its "
         "portable kernels. They run at 0.5 to 0.9 times cuDNN's speed on an H100. "
-        'Pass backend="fastest", which also tries torch\'s kernels and keeps the winner.'
+        'Pass backend="fastest", which also tries torch\'s kernels and keeps the fastest.'
     )
 
 
@@ -97,7 +97,7 @@ def _willing(call: Call) -> str:
 
 def _describe_backend(device: torch.device, settings: Settings) -> str:
     generation = cards.emulated(device) if device.type == "cuda" else None
-    where = f"backend on {device.type}" + (f", standing in for {generation}" if generation else "")
+    where = f"backend on {device.type}" + (f", emulating {generation}" if generation else "")
     if settings.backend == "fastest":
         used = served_by(sorted(backends_used())) or "none"
         return f"{where}: ours or torch's, whichever is faster at a first call. Used so far: {used}"

@@ -1,4 +1,4 @@
-"""Between our two statistics a query (`problem.py`), and the one log-sum-exp of torch's kernels and of the ring."""
+"""Between our two statistics a query (`problem.py`), and the one LSE of torch's kernels and of ring attention."""
 
 import math
 
@@ -10,12 +10,12 @@ from attnproc_kernels.attention.problem import LOG2_E
 _SMALLEST_DIVISOR = 2.0**-64
 
 
-def to_log_sum_exp(stats: Tensor, unit: float) -> Tensor:
-    """[batch, heads, queries]. A reference can be far from its row's highest score, so both statistics count."""
+def to_lse(stats: Tensor, unit: float) -> Tensor:
+    """[batch, heads, queries]. row_ref can be far from its row's maximum, so both statistics count."""
     return (stats[1] * math.log(2)).add_(stats[0], alpha=unit)
 
 
-def from_log_sum_exp(lse: Tensor, unit: float) -> Tensor:
+def from_lse(lse: Tensor, unit: float) -> Tensor:
     """The second statistic holds what the first one's rounding lost, so that `lse` comes back to the last bit."""
-    reference = lse / max(unit, _SMALLEST_DIVISOR)
-    return torch.stack((reference, lse.sub(reference, alpha=unit).mul_(LOG2_E)))
+    row_ref = lse / max(unit, _SMALLEST_DIVISOR)
+    return torch.stack((row_ref, lse.sub(row_ref, alpha=unit).mul_(LOG2_E)))

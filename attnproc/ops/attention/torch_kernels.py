@@ -23,7 +23,7 @@ _BIAS_ALIGNMENT = 16  # elements, for the efficient kernel
 
 
 def stock_kernels(device: torch.device) -> list[str]:
-    """The names of those that SDPA has on this device, or on the card that it stands in for."""
+    """The names of those that SDPA has on this device, or on the card that it emulates."""
     if device.type == "cuda" and (generation := cards.emulated(device)):
         return ["flash", "efficient"] if generation.architecture >= 80 else ["efficient"]
     return [*KERNELS.get(device.type, ())]
@@ -50,7 +50,7 @@ def _refusals(fused: Fused, call: Call) -> Iterator[str]:
     elif problem.training and fused.backward is None:
         yield "has no backward pass"
     elif problem.training and biased:
-        yield "keeps one log-sum-exp a query for its backward pass, in which a float mask can round the sum away"
+        yield "keeps one LSE a query for its backward pass, in which a float mask can round the sum away"
     elif biased and problem.mask_dtype != problem.dtype:
         yield f"needs a mask that is bool or {problem.dtype}, not {problem.mask_dtype}"
     elif problem.causal and problem.mask_dtype is not None:
@@ -87,7 +87,7 @@ class TorchKernels:
             out, lse, *_ = self.fused.forward(prepare(q, k, v, mask), training)
             if training and mask is not None:  # What a query that sees no key gets depends on the build.
                 lse = lse.nan_to_num(math.nan, 0, 0)
-            return out.transpose(1, 2).contiguous(), statistics.from_log_sum_exp(lse, unit) if training else None
+            return out.transpose(1, 2).contiguous(), statistics.from_lse(lse, unit) if training else None
 
         return forward
 
@@ -101,7 +101,7 @@ class TorchKernels:
         def backward(
             d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, out: Tensor, stats: Tensor
         ) -> tuple[Tensor, Tensor, Tensor]:
-            lse = statistics.to_log_sum_exp(stats, unit)
+            lse = statistics.to_lse(stats, unit)
             gradients = fused_backward(like_out(d_out), prepare(q, k, v, mask), like_out(out), lse)
             dq, dk, dv = (x.transpose(1, 2) for x in gradients[:3])
             if k.shape[2] != q.shape[2]:

@@ -1,4 +1,4 @@
-"""Whether a fused processor may serve: it stands in for no third party's code, and agrees with what is installed.
+"""Whether a fused processor may serve: it inlines no third party's code, and agrees with what is installed.
 
 A fused class says what it needs for this:
 
@@ -15,10 +15,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from attnproc.integrations import stepping_aside
+from attnproc.integrations import stock_path
 from attnproc.processors.dispatcher import stock_reason
 from attnproc.processors.examples import disagreement, filled, with_values
-from attnproc.processors.guarded import Live, Snapshot
+from attnproc.processors.guarded import Guarded, Guards
 from attnproc.processors.stock import DISPATCH, SDPA, uses_dispatcher
 from attnproc.runtime import selfcheck, torch_private
 from attnproc.runtime.foreign_code import is_from, names, origin
@@ -26,33 +26,33 @@ from attnproc.settings import Settings
 
 
 @cache
-def unfitness(fused: Any) -> Live[str | None]:
-    """Why the twin must serve in this class's stead, or None."""
-    return Live(partial(_unfitness, fused))
+def ineligibility(fused: Any) -> Guarded[str | None]:
+    """Why the twin must serve instead of this class, or None."""
+    return Guarded(partial(_ineligibility, fused))
 
 
-def _unfitness(fused: Any, snapshot: Snapshot) -> str | None:
+def _ineligibility(fused: Any, guards: Guards) -> str | None:
     stock = fused.__base__
     for owner, name in (stock, "__call__"), (nn.Dropout, "forward"), *fused.inlines:
-        value = snapshot.read(owner, name)
-        if reason := next(_replacements(f"{owner.__name__}.{name}", value, snapshot, set()), None):
+        value = guards.read(owner, name)
+        if reason := next(_replacements(f"{owner.__name__}.{name}", value, guards, set()), None):
             return reason
-    key, what = (fused, snapshot.key()), f"the fused {stock.__name__}"
+    key, what = (fused, guards.key()), f"the fused {stock.__name__}"
     if selfcheck.is_settled(key) or _can_compare_now(stock):
         reason = disagreement(key, what, partial(_compare_with_stock, fused))
     else:
         reason = selfcheck.Provisional(f"{what} cannot be compared with the installed one for now")
-    snapshot.is_final = not isinstance(reason, selfcheck.Provisional)
+    guards.is_final = not isinstance(reason, selfcheck.Provisional)
     return reason
 
 
 def _can_compare_now(stock: type) -> bool:
     """Global hooks and an export would see the small layer, and others' attention would be given it."""
-    others_attention = stepping_aside.stock_reason() or (uses_dispatcher(stock) and stock_reason(None, None))
+    others_attention = stock_path.stock_reason() or (uses_dispatcher(stock) and stock_reason(None, None))
     return not (others_attention or torch_private.may_have_global_hooks() or torch.compiler.is_exporting())
 
 
-def _replacements(name: str, value: Any, snapshot: Snapshot, seen: set[FunctionType]) -> Iterator[str]:
+def _replacements(name: str, value: Any, guards: Guards, seen: set[FunctionType]) -> Iterator[str]:
     """The code of others that `value` is or leads to. It must run even if it changes no result."""
     if type(value) is dict:
         parts = list(value.values())
@@ -61,25 +61,25 @@ def _replacements(name: str, value: Any, snapshot: Snapshot, seen: set[FunctionT
     else:
         parts = [value.__wrapped__] if callable(value) and hasattr(value, "__wrapped__") else []
         if callable(value) and not is_from(value, "diffusers", "torch", "functools", "typing"):
-            yield stepping_aside.replaced(name, value)
+            yield stock_path.replaced(name, value)
     for part in parts:
-        yield from _replacements(name, part, snapshot, seen)
+        yield from _replacements(name, part, guards, seen)
     if isinstance(value, FunctionType) and value not in seen and name != DISPATCH and _is_model_code(value):
         seen.add(value)
-        for global_name, found in snapshot.read_globals(value):
+        for global_name, found in guards.read_globals(value):
             if global_name in ("F", "torch") and not (isinstance(found, ModuleType) and is_from(found, "torch")):
-                yield stepping_aside.replaced(global_name, found)
+                yield stock_path.replaced(global_name, found)
             elif found is nn.functional or (isinstance(found, ModuleType) and is_from(found, "diffusers")):
                 for attribute in sorted(names(value.__code__) - {SDPA}):
                     if inspect.isroutine(vars(found).get(attribute)):
                         its_name = f"{found.__name__}.{attribute}"
-                        yield from _replacements(its_name, snapshot.read(found, attribute), snapshot, seen)
+                        yield from _replacements(its_name, guards.read(found, attribute), guards, seen)
             else:
-                yield from _replacements(global_name, found, snapshot, seen)
+                yield from _replacements(global_name, found, guards, seen)
 
 
 def _is_model_code(function: FunctionType) -> bool:
-    """Utilities and torch's functions are watched, but not what they call in turn."""
+    """Utilities and torch's functions are guarded, but not what they call in turn."""
     return origin(function).startswith(("diffusers.models.", "torch.nn.modules."))
 
 

@@ -17,7 +17,7 @@ from attnproc.ops.swiglu.function import join_swiglu
 from attnproc.processors.examples import DIM, HEADS, IMAGE, WIDTH, keep, rope_tables, tokens
 from attnproc.processors.fused import flux
 from attnproc.processors.fused.operations import attend, prologue
-from attnproc.processors.fused.parts import NORM_CODE, QK_NORMS, is_watched, read_norms, read_rope
+from attnproc.processors.fused.parts import NORM_CODE, QK_NORMS, is_hooked, read_norms, read_rope
 from attnproc.processors.fused.steps import fold_scale
 from attnproc.settings import Settings
 from attnproc_kernels.prologue import Stream
@@ -85,7 +85,7 @@ class Flux2ParallelProcessor(Flux2ParallelSelfAttnProcessor):
 
 
 def _is_stock_swiglu(module: Any) -> bool:
-    return [type(part) for part in module.modules() if not is_watched(part)] == [Flux2SwiGLU, nn.SiLU]
+    return [type(part) for part in module.modules() if not is_hooked(part)] == [Flux2SwiGLU, nn.SiLU]
 
 
 PROCESSORS = (Flux2Processor, Flux2ParallelProcessor)

@@ -17,7 +17,7 @@ _NORM_KINDS: dict[type, str] = {nn.RMSNorm: "rms", RMSNorm: "rms", nn.LayerNorm:
 NORM_CODE = tuple((cls, "forward") for cls in _NORM_KINDS)
 
 
-def is_watched(module: nn.Module) -> bool:
+def is_hooked(module: nn.Module) -> bool:
     """Whether calling the module would run more than its class's forward: hooks, offloading, casting."""
     return as_in_forward_pass(module, "forward" in module.__dict__ or torch_private.may_have_hooks(module))
 
@@ -29,7 +29,7 @@ def read_norms(
     across_heads: bool = False,
     kinds: dict[type, str] = _NORM_KINDS,
 ) -> list[Norm] | None:
-    """The caller stands in for the `forward` of each class in `kinds`."""
+    """The caller inlines the `forward` of each class in `kinds`."""
     norms = []
     for name in names:
         module = getattr(attn, name)
@@ -37,7 +37,7 @@ def read_norms(
             norms.append(Norm("none"))
             continue
         kind = kinds.get(type(module))
-        if kind is None or module.eps is None or is_watched(module):
+        if kind is None or module.eps is None or is_hooked(module):
             return None
         shape = module.dim if type(module) is RMSNorm else module.normalized_shape
         weight, bias = module.weight, None if type(module) is nn.RMSNorm else module.bias
@@ -62,7 +62,7 @@ def _computable(parameter: Tensor | None) -> Tensor | None:
 def is_ready_mask(attn: Any, layer_class: type, mask: Tensor, keys: Tensor) -> bool:
     """Whether `prepare_attention_mask` would only repeat the mask for each head: it is [batch, 1 or queries, keys].
 
-    That method pads other lengths, and takes a mask a head. The caller stands in for the one of `layer_class`.
+    That method pads other lengths, and takes a mask a head. The caller inlines the one of `layer_class`.
     """
     if type(attn) is not layer_class or "prepare_attention_mask" in vars(attn):
         return False

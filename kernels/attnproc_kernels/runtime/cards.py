@@ -1,4 +1,4 @@
-"""Which NVIDIA card a process takes itself to be on. This file needs no Triton.
+"""Which NVIDIA card a process is on, or emulates. This file needs no Triton.
 
 With ATTNPROC_AS_CARD=sm86, it chooses, compiles and fits shared memory as that card would, and the driver assembles
 that PTX for the newer card that it has. This runs the older card's instructions, but not at the older card's rates.
@@ -33,12 +33,12 @@ GENERATIONS = {
 
 
 class CannotEmulate(ValueError):
-    """The card at hand cannot run as the one that was asked for."""
+    """The card at hand cannot emulate the one that was asked for."""
 
 
 @functools.cache
 def emulated(device: torch.device) -> Generation | None:
-    """The older card that this one runs as, if any."""
+    """The older card that this one emulates, if any."""
     if not (typed := os.environ.get(VARIABLE, "").strip()):
         return None
     if not (wanted := GENERATIONS.get(typed.lower().replace("_", ""))):

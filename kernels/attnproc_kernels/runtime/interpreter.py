@@ -1,6 +1,6 @@
-"""Run a kernel in Triton's interpreter, with stand-ins for what it does differently from a GPU.
+"""Run a kernel in Triton's interpreter, with shims for what it does differently from a GPU.
 
-Outside the interpreter each stand-in is the Triton builtin itself.
+Outside the interpreter each shim is the Triton builtin itself.
 """
 
 from typing import Any
@@ -14,12 +14,12 @@ from attnproc_kernels.runtime.locks import lock_for
 INTERPRETING: bool = triton.knobs.runtime.interpret
 
 
-def interpret(kernel: Any, programs: int, layout: Any, config: Any, *tensors: Tensor | None) -> None:
+def interpret(kernel: Any, programs: int, params: Any, config: Any, *tensors: Tensor | None) -> None:
     import numpy
 
     # The interpreter keeps its state in globals, and numpy warns of the infinities that masking relies on.
     with lock_for(__name__), numpy.errstate(all="ignore"):
-        kernel[(programs,)](*(x if x is None else x.detach() for x in tensors), layout, config)
+        kernel[(programs,)](*(x if x is None else x.detach() for x in tensors), params, config)
 
 
 def _python_range(*bounds: Any, **_: Any) -> range:

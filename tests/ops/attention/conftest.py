@@ -4,18 +4,18 @@ from attnproc.runtime import autotune
 
 
 @pytest.fixture
-def races(monkeypatch):
-    """A clock by which torch wins, unless `races.winner` says otherwise. Every entrant still runs."""
+def autotuner(monkeypatch):
+    """Lists the candidates of each timing. All run, and torch's are the fastest unless `.winner` says otherwise."""
 
-    class Races(list):
+    class Autotuner(list):
         winner = "torch"
 
-    def race(entrants, device):
-        held.append([*entrants])
-        for entrant in entrants.values():
-            entrant()
-        return {name: 1.0 if name.startswith("torch") == (held.winner == "torch") else 2.0 for name in entrants}
+    def benchmark(candidates, device):
+        timed.append([*candidates])
+        for candidate in candidates.values():
+            candidate()
+        return {name: 1.0 if name.startswith("torch") == (timed.winner == "torch") else 2.0 for name in candidates}
 
-    held = Races()
-    monkeypatch.setattr(autotune, "_race", race)
-    return held
+    timed = Autotuner()
+    monkeypatch.setattr(autotune, "_benchmark", benchmark)
+    return timed

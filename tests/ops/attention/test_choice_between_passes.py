@@ -42,13 +42,13 @@ either_way = pytest.mark.parametrize("way", [lambda attend: attend, through_the_
 
 
 @either_way
-def test_a_forward_pass_under_math_and_a_backward_pass_outside(races, switchable, way):
+def test_a_forward_pass_under_math_and_a_backward_pass_outside(autotuner, switchable, way):
     case = FASTEST.case(2, 150, 150, heads=2, causal=True)
     check(case, both_passes(case, way(only_math()(case.attend))))
-    assert not races and not switchable["backward"].called
+    assert not autotuner and not switchable["backward"].called
 
 
-def test_a_recomputation_may_have_another_backend_than_its_forward_pass(races, switchable):
+def test_a_recomputation_may_have_another_backend_than_its_forward_pass(autotuner, switchable):
     case = FASTEST.case(2, 150, 150, heads=2, causal=True)
     out = checkpoint(case.attend, case.q.requires_grad_(), case.k, case.v, use_reentrant=False)
     dispatch.forget()
@@ -72,7 +72,7 @@ def test_a_gradient_that_torchs_kernel_lacks_and_that_the_forward_pass_did_not_f
 
 @either_way
 @pytest.mark.parametrize("backend", ["fastest", "torch"])
-def test_a_backward_pass_under_math(races, switchable, way, backend):
+def test_a_backward_pass_under_math(autotuner, switchable, way, backend):
     case = Target(backend, torch.float16).case(2, 150, 150, heads=2, causal=True)
     inputs = [x.requires_grad_() for x in (case.q, case.k, case.v)]
     out = way(case.attend)(*inputs)
@@ -94,15 +94,15 @@ def offloading():
 @either_way
 @pytest.mark.parametrize("winner", ["torch", "ours"])
 @pytest.mark.not_on_turing
-def test_an_expanded_mask_that_comes_back_dense(races, switchable, way, winner):
+def test_an_expanded_mask_that_comes_back_dense(autotuner, switchable, way, winner):
     case = Target("fastest", torch.bfloat16).case(2, 64, 64, 2, 32, mask=coins(2, 1, 1, 64).expand(2, 2, 64, 64))
 
     def attend(**inputs):
-        races.winner = winner
+        autotuner.winner = winner
         with offloading():
             out = way(case.attend)(**inputs)
-        races.winner = "ours" if winner == "torch" else "torch"  # Of any race that the backward pass holds.
+        autotuner.winner = "ours" if winner == "torch" else "torch"  # If the backward pass autotunes.
         return out
 
     check(case, both_passes(case, attend))
-    assert len(races) == len(dispatch.backends_used()) == (2 if way is through_the_operator else 1)
+    assert len(autotuner) == len(dispatch.backends_used()) == (2 if way is through_the_operator else 1)

@@ -60,7 +60,7 @@ def test_each_of_torchs_kernels_means_what_ours_do(monkeypatch, name, call, dtyp
     assert dispatch.backends_used() == {"torch"}
 
 
-def test_the_kernel_that_was_checked_serves_whatever_sdpa_is_told_later(races):
+def test_the_kernel_that_was_checked_serves_whatever_sdpa_is_told_later(autotuner):
     case = FASTEST.case()
     run(case)
     served = operators(lambda: run(case))
@@ -75,16 +75,16 @@ def test_auto_never_runs_sdpa():
 
 
 @pytest.mark.parametrize("winner", ["torch", "ours"])
-def test_the_winner_of_one_race_serves_calls_of_like_size(races, winner):
-    races.winner, ours = winner, explain(Target("auto", torch.float16).case(keys=200)).backend
+def test_one_timing_serves_calls_of_like_size(autotuner, winner):
+    autotuner.winner, ours = winner, explain(Target("auto", torch.float16).case(keys=200)).backend
     for keys in 200, 201, 256:
         check(case := FASTEST.case(keys=keys))
-    (entrants,) = races
-    assert entrants[0] == ours and dispatch.backends_used() == {"torch" if winner == "torch" else ours}
-    assert f"not {ours if winner == 'torch' else entrants[1]}: is slower here than" in str(explain(case))
+    (candidates,) = autotuner
+    assert candidates[0] == ours and dispatch.backends_used() == {"torch" if winner == "torch" else ours}
+    assert f"not {ours if winner == 'torch' else candidates[1]}: is slower here than" in str(explain(case))
     run(FASTEST.case(keys=257))
     run(case.but(grads=()))
-    assert len(races) == 3
+    assert len(autotuner) == 3
 
 
 def test_the_clock_finds_the_faster(monkeypatch):
@@ -94,8 +94,8 @@ def test_the_clock_finds_the_faster(monkeypatch):
         return lambda: now.__setitem__(0, now[0] + seconds)
 
     monkeypatch.setattr(autotune, "perf_counter", lambda: now[0])
-    entrants = {"slow": taking(0.5), "quick": taking(0.001)}
-    assert autotune.times("a race", DEVICE, lambda: entrants) == pytest.approx({"slow": 0.5, "quick": 0.001})
+    candidates = {"slow": taking(0.5), "quick": taking(0.001)}
+    assert autotune.times("a key", DEVICE, lambda: candidates) == pytest.approx({"slow": 0.5, "quick": 0.001})
 
 
 def test_a_first_call_leaves_the_users_random_numbers_alone():
@@ -107,36 +107,36 @@ def test_a_first_call_leaves_the_users_random_numbers_alone():
     check(case, results)
 
 
-def test_nothing_is_timed_while_a_model_is_exported(races):
+def test_nothing_is_timed_while_a_model_is_exported(autotuner):
     class Attend(torch.nn.Module):
         def forward(self, q, k, v):
             return attnproc.attention(q, k, v, backend="fastest")
 
     case = FASTEST.case(grads=())
     program = torch.export.export(Attend(), (case.q, case.k, case.v))
-    assert not races
+    assert not autotuner
     check(case, {"out": program.module()(case.q, case.k, case.v)})
-    assert len(races) == 1
+    assert len(autotuner) == 1
 
 
-def test_a_compiled_call_trains_on_the_winner(races):
+def test_a_compiled_call_trains_on_the_winner(autotuner):
     case = FASTEST.case()
     check(case, both_passes(case, torch.compile(case.attend, fullgraph=True, backend="aot_eager")))
-    assert dispatch.backends_used() == {"torch"} and len(races) == 1
+    assert dispatch.backends_used() == {"torch"} and len(autotuner) == 1
 
 
 @pytest.mark.gpu
-def test_nothing_is_timed_during_a_capture_and_the_race_is_still_to_come(races):
+def test_nothing_is_timed_during_a_capture_and_autotuning_is_still_to_come(autotuner):
     case = FASTEST.case(grads=())
     for backend in "auto", "torch":
         run(case.but(backend=backend))
-    races.clear()
+    autotuner.clear()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         out = case.attend(case.q, case.k, case.v)
     graph.replay()
     check(case, {"out": out})
-    assert not races and explain(case).backend == "torch" and len(races) == 1
+    assert not autotuner and explain(case).backend == "torch" and len(autotuner) == 1
 
 
 @pytest.mark.filterwarnings("ignore::attnproc.dispatch.FallbackWarning")
@@ -148,16 +148,16 @@ def test_nothing_is_timed_during_a_capture_and_the_race_is_still_to_come(races):
         (lambda case: {"mask": coins(77), "causal": True}, "not both"),
     ],
 )
-def test_what_torch_cannot_do_stays_with_ours(races, changes, reason):
+def test_what_torch_cannot_do_stays_with_ours(autotuner, changes, reason):
     case = FASTEST.case(keys=77)
     case = case.but(**changes(case))
     check(case)
-    assert not races and reason in str(explain(case))
+    assert not autotuner and reason in str(explain(case))
     with pytest.raises(dispatch.BackendRefused, match=reason):
         explain(case.but(backend="torch"))
 
 
-def test_the_report_does_not_pass_torchs_kernel_off_as_ours(races):
+def test_the_report_does_not_pass_torchs_kernel_off_as_ours(autotuner):
     model, inputs = denoiser("flux", device=DEVICE)
     expected = predict(model, inputs)
     assert "not ours" not in str(attnproc.patch(model)).splitlines()[-1]
@@ -168,7 +168,7 @@ def test_the_report_does_not_pass_torchs_kernel_off_as_ours(races):
     assert str(report).endswith("Used so far: torch (not ours)")
 
 
-def test_the_fused_prologue_stays_when_torch_wins(races, monkeypatch):
+def test_the_fused_prologue_stays_when_torch_wins(autotuner, monkeypatch):
     from attnproc_kernels.prologue import launchers
 
     monkeypatch.setattr(triton_support, "interpreting", lambda: False)  # So that the interpreter is not passed over.
@@ -183,19 +183,19 @@ def test_the_fused_prologue_stays_when_torch_wins(races, monkeypatch):
     assert launched.called and dispatch.backends_used() == {"torch"}
 
 
-def test_dropout_stays_with_ours(races):
+def test_dropout_stays_with_ours(autotuner):
     case = FASTEST.case()
     explanation = attnproc.explain(case.q, case.k, case.v, dropout_p=0.5, backend="fastest")
-    assert explanation.backend == "chunked" and not races
+    assert explanation.backend == "chunked" and not autotuner
 
 
 @pytest.mark.gpu
-def test_the_warning_about_chunked_math_names_the_way_out(races):
+def test_the_warning_about_chunked_math_names_the_way_out(autotuner):
     case = Target("auto", torch.float16).case(dim=520)
     with pytest.warns(dispatch.FallbackWarning, match='backend="fastest".*attnproc doctor'):
         run(case)
     dispatch.forget()
-    races.winner = "ours"
+    autotuner.winner = "ours"
     with warnings.catch_warnings():
         warnings.simplefilter("error", dispatch.FallbackWarning)
         run(case.but(backend="fastest"))

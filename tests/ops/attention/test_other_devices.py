@@ -57,7 +57,7 @@ def test_an_intel_gpu_is_told_that_there_is_nothing_to_try():
         fastest.choose(call("xpu"), None)
 
 
-def test_the_report_does_not_advise_a_race_with_no_rival():
+def test_the_report_does_not_advise_autotuning_with_one_candidate():
     line = serving.describe(torch.device("xpu"), Settings())
     assert "slower than stock" in line and "fastest" not in line
 

@@ -55,7 +55,7 @@ def test_gradients_keep_their_bits_when_keys_are_summed_in_spans(
 
 
 @pytest.mark.parametrize("float_mask", [False, True])
-def test_statistics_give_the_log_sum_exp(float_mask):
+def test_statistics_give_the_lse(float_mask):
     case = FLOAT32.case(2, 9, 11, heads=3)
     keep = torch.rand(2, 1, 9, 11, device=DEVICE) < 0.8
     keep[:, :, 4] = False
@@ -125,7 +125,7 @@ def test_any_number_of_threads_shares_out_the_heads(set_threads, threads, grads,
 def test_ordinary_inference_on_a_cpu_needs_no_maximum_in_any_cut(monkeypatch, set_threads, heads_a_tile):
     set_threads(1)
     cut_into(monkeypatch, (4, 5, 20 * heads_a_tile))
-    monkeypatch.delattr(reference, "_sweep_keys")
+    monkeypatch.delattr(reference, "_online_softmax")
     check(on_the_cpu(FLOAT32.case(3, 9, 11, heads=6, kv_heads=2, dim=4, v_dim=3, grads=())))
 
 
@@ -157,7 +157,7 @@ def test_inference_on_one_thread_takes_long_rows_and_wide_heads(set_threads, key
 def test_inference_on_a_cpu_is_right_where_a_span_of_keys_ends(monkeypatch, set_threads, keys, heads_a_tile, v_dim):
     set_threads(1)
     cut_into(monkeypatch, (12, 5, 60 * heads_a_tile))  # With a head to a group, a span is 15 keys.
-    monkeypatch.delattr(reference, "_sweep_keys")
+    monkeypatch.delattr(reference, "_online_softmax")
     check(on_the_cpu(FLOAT32.case(2, 29, keys, heads=4, kv_heads=2, dim=4, v_dim=v_dim, grads=())))
 
 

@@ -16,7 +16,7 @@ from tests.conftest import ARCHITECTURE
 from tests.reference import DEVICE, ON_GPU, Target, check, out_of_scope
 
 QUERIES, KEYS = (411, 334) if ON_GPU else (19, 34)
-# Hopper's quick softmax leaves references this many octaves from a row's highest score.
+# Hopper's fixed_max softmax leaves row_ref this many octaves from a row's maximum.
 FAR = 180
 
 
@@ -116,17 +116,17 @@ def test_all_pairs_on_statistics_that_a_ring_has_merged(call, dtype):
     served, faults = bindings(halves[0]), {}
     for first, second in itertools.product(served, repeat=2):
         outs, stats = zip(*(forward(served[first], half) for half in halves), strict=True)
-        lses = torch.stack([statistics.to_log_sum_exp(each, case.scale) for each in stats])
+        lses = torch.stack([statistics.to_lse(each, case.scale) for each in stats])
         out = (torch.stack(outs) * lses.softmax(0).mT[..., None]).sum(0).to(dtype).contiguous()
-        merged = statistics.from_log_sum_exp(lses.logsumexp(0), case.scale)
+        merged = statistics.from_lse(lses.logsumexp(0), case.scale)
         dqs, dks, dvs = zip(*(backward(served[second], half, out, merged) for half in halves), strict=True)
         faults[first, second] = wrong(case, out, (sum(dqs), torch.cat(dks, 1), torch.cat(dvs, 1)))
     assert {pair: fault for pair, fault in faults.items() if fault} == {}
 
 
 @pytest.mark.parametrize("unit", [1.0, 40**-0.5, BASE_TWO_SCALE, 1e4, 1e-38])
-def test_a_log_sum_exp_comes_back_to_the_last_bit(unit):
+def test_an_lse_comes_back_to_the_last_bit(unit):
     """Beside a score of a billion, that bit is a factor of e⁶⁴ in a weight."""
     lse = torch.randn(1001, device=DEVICE) * torch.logspace(-2, 9, 1001, device=DEVICE)
-    restored = statistics.to_log_sum_exp(statistics.from_log_sum_exp(lse, unit), unit)
+    restored = statistics.to_lse(statistics.from_lse(lse, unit), unit)
     torch.testing.assert_close(restored, lse, atol=0, rtol=0 if unit > 1e-20 else 2**-22)

@@ -16,8 +16,8 @@ pytestmark = pytest.mark.usefixtures("fresh_dispatch")
 
 
 @pytest.fixture
-def plant(monkeypatch, races):
-    """Leave torch one kernel, which wins every race: a stand-in that runs a real one through a fault."""
+def plant(monkeypatch, autotuner):
+    """Leave torch one kernel, which is always the fastest: a mock that runs a real one through a fault."""
     real = sdpa_private.KERNELS[DEVICE.type][SOME_KERNEL]
 
     def plant(forward=lambda real, *given: real(*given), backward=lambda real, *given: real(*given)):

@@ -1,4 +1,4 @@
-"""When someone else is waiting for SDPA, a layer runs the stock code, so that they get the call that they expect."""
+"""When another library intercepts SDPA, a layer runs the stock code, so that it gets the call that it expects."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,24 +12,24 @@ from attnproc.ops.attention.sdpa import run_on_ours, scaled_dot_product_attentio
 from attnproc.runtime import torch_private
 from attnproc.runtime.checkpointing import as_in_forward_pass
 from attnproc.runtime.foreign_code import origin
-from attnproc.runtime.interception import is_exporting_to_onnx, opaque_kind, waiting_modes, waiting_subclasses
+from attnproc.runtime.interception import intercepting_modes, intercepting_subclasses, is_exporting_to_onnx, opaque_kind
 from attnproc.settings import Settings
 
-# Most wait only during a step, so `patch` can know of them only from a layer's last call.
-_last_waiting: WeakKeyDictionary[object, list[str]] = WeakKeyDictionary()
+# Most intercept only during a step, so `patch` can know of them only from a layer's last call.
+_last_interceptors: WeakKeyDictionary[object, list[str]] = WeakKeyDictionary()
 _last_opaque: WeakKeyDictionary[object, str] = WeakKeyDictionary()
 
 
-def is_due(layer: object, arguments: tuple[Any, ...]) -> bool:
-    """Whether this call of a processor or module must step aside."""
-    waiting = waiting_modes() + waiting_subclasses(arguments)
+def is_required(layer: object, arguments: tuple[Any, ...]) -> bool:
+    """Whether this call of a processor or module must run the stock code."""
+    interceptors = intercepting_modes() + intercepting_subclasses(arguments)
     if not torch.compiler.is_dynamo_compiling():
-        _remember(_last_waiting, layer, waiting)
-    return has_opaque_tensors(layer, arguments) or bool(waiting) or _sdpa_is_replaced() or is_exporting_to_onnx()
+        _remember(_last_interceptors, layer, interceptors)
+    return has_opaque_tensors(layer, arguments) or bool(interceptors) or _sdpa_is_replaced() or is_exporting_to_onnx()
 
 
 def has_opaque_tensors(layer: object, arguments: tuple[Any, ...]) -> bool:
-    """Whether this call must step aside even if nobody waits for SDPA, since we cannot read its tensors."""
+    """Whether this call must run the stock code even if nothing intercepts SDPA, since we cannot read its tensors."""
     kind = opaque_kind(arguments)
     if not torch.compiler.is_dynamo_compiling():
         _remember(_last_opaque, layer, kind)
@@ -68,13 +68,13 @@ def opaque_reason(layer: object) -> str | None:
 
 
 def note(layer: object) -> str | None:
-    """Who gets this layer's SDPA calls before we do, if anyone."""
-    waiting = waiting_modes() or _last_waiting.get(layer)
-    return f"attnproc steps aside for {', '.join(waiting)}, which gets the SDPA calls first" if waiting else None
+    """What intercepts this layer's SDPA calls, if anything."""
+    interceptors = intercepting_modes() or _last_interceptors.get(layer)
+    return f"SDPA is intercepted by {', '.join(interceptors)}, so the stock code runs" if interceptors else None
 
 
 def replaced(name: str, replacement: object) -> str:
-    return f"{name} was replaced by code from {origin(replacement)}, for which attnproc steps aside"
+    return f"{name} was replaced by code from {origin(replacement)}, which attnproc runs as it is"
 
 
 def _sdpa_is_replaced() -> bool:

@@ -1,4 +1,4 @@
-"""Whoever waits for SDPA gets the call that stock makes, and whoever only watches costs no kernel."""
+"""A library that intercepts SDPA gets the call that stock makes, and one that only observes costs no kernel."""
 
 import contextlib
 
@@ -18,7 +18,7 @@ SDPA = F.scaled_dot_product_attention
 
 
 def with_other_keys(query, key, value, attn_mask=None, *args, **kwargs):
-    """A stand-in for fetching another rank's keys."""
+    """A mock of fetching another rank's keys."""
     key, value = torch.cat([key, 2 * key.flip(-2)], -2), torch.cat([value, -value], -2)
     return SDPA(query, key, value, None if attn_mask is None else torch.cat([attn_mask] * 2, -1), *args, **kwargs)
 
@@ -28,7 +28,7 @@ class Gathering(TorchFunctionMode):
         return (with_other_keys if func is F.scaled_dot_product_attention else func)(*args, **kwargs or {})
 
 
-class Watching(TorchFunctionMode):
+class Observing(TorchFunctionMode):
     def __init__(self):
         self.seen = []
 
@@ -46,12 +46,12 @@ def test_a_mode_gets_the_call_and_the_report_says_so(name, device):
         with no_sdpa():
             assert_matches(ours(), expected)
     assert_differs(expected, before)
-    assert f"1 attention only: attnproc steps aside for {__name__}.Gathering" in str(attnproc.patch(ours))
+    assert f"1 attention only: SDPA is intercepted by {__name__}.Gathering" in str(attnproc.patch(ours))
 
     assert_matches(ours(), before)
-    assert "aside" not in str(attnproc.patch(ours))
+    assert "intercepted" not in str(attnproc.patch(ours))
     with Gathering():
-        assert "aside" in str(attnproc.patch(ours))
+        assert "intercepted" in str(attnproc.patch(ours))
 
 
 @either_order
@@ -72,11 +72,11 @@ def test_an_assigned_sdpa_gets_the_call_and_the_report_says_so(name, order, devi
 
 
 @every_layer
-def test_a_mode_that_only_watches_sees_sdpa_and_costs_no_attention_kernel(name, device):
+def test_a_mode_that_only_observes_sees_sdpa_and_costs_no_attention_kernel(name, device):
     pytest.importorskip("triton")
     stock, ours = pair(name, device, "triton")
     expected = stock()
-    with no_sdpa(), torch.device(device), Watching() as outer, Watching() as inner:
+    with no_sdpa(), torch.device(device), Observing() as outer, Observing() as inner:
         out = ours()
     assert_matches(out, expected)
     assert outer.seen.count(SDPA) == inner.seen.count(SDPA) == 1
@@ -93,7 +93,7 @@ def test_a_default_device_keeps_the_fused_processor(name, device):
 
 @pytest.mark.parametrize("name", ["cogvideox-5b", "twin-sdpa"])
 @pytest.mark.parametrize("way", ["mode", "assignment"])
-def test_a_compiled_layer_steps_aside_too(name, way, monkeypatch):
+def test_a_compiled_layer_runs_the_stock_code_too(name, way, monkeypatch):
     torch.compiler.reset()
     stock, ours = (torch.compile(layer, fullgraph=True, backend="eager") for layer in pair(name))
     before = ours()
@@ -118,7 +118,7 @@ def test_our_function_is_offered_to_modes_as_torchs_is(assigned, monkeypatch):
 def test_a_wrapper_around_our_function_runs_once_under_a_mode(monkeypatch):
     qkv = torch.randn(3, 2, 2, 5, 8)
     monkeypatch.setattr(F, "scaled_dot_product_attention", lambda *qkv: 2 * attnproc.scaled_dot_product_attention(*qkv))
-    with Watching():
+    with Observing():
         out = F.scaled_dot_product_attention(*qkv)
     assert_matches(out, 2 * SDPA(*qkv))
 
@@ -153,6 +153,6 @@ def test_a_tensor_subclass_gets_the_call_only_if_it_may_want_it(name, device):
     before, expected = stock(), stock(stock.tokens.as_subclass(Split))
     assert_differs(expected, before)
     assert_matches(ours(ours.tokens.as_subclass(Split)), expected)
-    assert f"steps aside for {__name__}.Split" in str(attnproc.patch(ours))
+    assert f"intercepted by {__name__}.Split" in str(attnproc.patch(ours))
     with no_sdpa():
         assert_matches(ours(ours.tokens.as_subclass(Tagged)), before)
