@@ -19,7 +19,7 @@ def may_carry_tangents(*tensors: Tensor | None) -> bool:
 
 def register_decomposition(name: str, operator: Any, decomposition: Callable[..., Any]) -> None:
     """Have the operator run as plain PyTorch when it is given a tangent, as it may be in an exported program."""
-    if (usual := torch_private.autograd_kernel(operator)) is None:
+    if (usual := torch_private.autograd_kernel(getattr(torch.ops.attnproc, name).default, operator)) is None:
         return
 
     def kernel(keyset: Any, *arguments: Any) -> Any:

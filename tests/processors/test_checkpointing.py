@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import attnproc
-from attnproc.runtime import checkpointing, torch_private
+from attnproc.runtime import checkpointing, torch_private, torch_public
 from tests.pipelines import no_sdpa
 from tests.processors.fused.models import assert_same, twin_calls
 from tests.processors.layers import every_layer, pair
@@ -146,5 +146,5 @@ def test_an_unobserved_layer_stays_fused_and_leaves_no_record(device):
 
 
 def test_a_torch_that_does_not_name_its_checkpoint_still_trains(monkeypatch):
-    monkeypatch.setattr(torch_private, "_saved_tensors_hooks", lambda _: None)
+    monkeypatch.setattr(torch_private, "current_checkpoint", torch_public.current_checkpoint)
     assert_same(*(checkpointed(layer, "forward", nullcontext) for layer in reversed(pair("flux"))))

@@ -32,6 +32,8 @@ def ineligibility(fused: Any) -> Guarded[str | None]:
 
 
 def _ineligibility(fused: Any, guards: Guards) -> str | None:
+    if torch_private.obstacle:  # A fused processor must see every hook on the modules that it inlines.
+        return torch_private.obstacle
     stock = fused.__base__
     for owner, name in (stock, "__call__"), (nn.Dropout, "forward"), *fused.inlines:
         value = guards.read(owner, name)
