@@ -10,12 +10,12 @@ from torch.autograd import forward_ad
 from torch.overrides import TorchFunctionMode
 
 
-def perhaps(*_: object) -> bool:
+def _perhaps() -> bool:
     return True
 
 
-may_have_dispatch_mode = may_have_function_mode = may_be_transforming = may_be_tracing = may_be_autocasting = perhaps
-may_be_batched_gradient = may_have_hooks = may_have_global_hooks = perhaps
+may_have_dispatch_mode = may_have_function_mode = may_have_global_hooks = _perhaps
+may_be_transforming = may_be_tracing = may_be_autocasting = _perhaps
 raw_current_stream = None
 sdpa = nn.functional.scaled_dot_product_attention
 
@@ -28,6 +28,14 @@ def may_have_tangents() -> bool:
 
 def may_be_in_func_grad() -> bool:
     return torch.is_grad_enabled()
+
+
+def may_be_batched_gradient(x: Tensor) -> bool:
+    return True
+
+
+def may_have_hooks(module: nn.Module) -> bool:
+    return True
 
 
 def autograd_kernel(overload: Any, operator: Any) -> Callable[..., Any] | None:

@@ -50,7 +50,7 @@ def fail_the_check(starting):
 
 def public_answers_in_use():
     names = (name for name, value in vars(torch_public).items() if getattr(value, "__module__", "") == PUBLIC)
-    return {vars(torch_private).get(name) is vars(torch_public)[name] for name in names if name != "perhaps"}
+    return {vars(torch_private).get(name) is vars(torch_public)[name] for name in names if name != "_perhaps"}
 
 
 def test_this_torch_passes():
