@@ -39,10 +39,12 @@ def may_have_hooks(module: nn.Module) -> bool:
 
 
 def autograd_kernel(overload: Any, operator: Any) -> Callable[..., Any] | None:
+    """With none, an exported program drops tangents."""
     return None
 
 
 def function_mode_names() -> list[str]:
+    """With no name, even the mode of `torch.export` counts as intercepting SDPA, and gets torch's own."""
     return ["a torch function mode"] if torch.overrides.has_torch_function((None,)) else []
 
 
@@ -67,6 +69,7 @@ def is_compiler_tracing() -> bool:
 
 
 def current_checkpoint() -> tuple[object, object]:
+    """A recomputation then chooses its way anew. torch raises if a mode in one pass alone makes the two differ."""
     return None, None
 
 
