@@ -8,7 +8,7 @@ from torch import Tensor
 
 from attnproc.integrations import diffusers_private
 from attnproc.ops.attention import operator, statistics
-from attnproc.ops.attention.arguments import number
+from attnproc.ops.attention.arguments import Options, number
 from attnproc.settings import Settings
 from attnproc_kernels.attention.problem import score_unit
 
@@ -68,17 +68,15 @@ def _forward(
     training: bool,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Ulysses calls this once, with all tokens of some heads. The ring calls it for each rank's keys."""
-    meaning = (False, scale, 0.0, None)
-    out, stats = operator.attention(
-        q, k, v, mask, *meaning, settings.backend, training or return_lse, False, settings.tolerance
-    )
+    options = Options(causal=False, scale=scale, settings=settings, training=training or return_lse)
+    out, stats = operator.forward(q, k, v, mask, None, options)
     if save:
         ctx.scale = scale
         # The ring merges its parts, and hands the merged results to the backward pass itself.
         ctx.save_for_backward(q, k, v, mask, *((None, None) if return_lse else (out, stats)))
     if not return_lse:
         return out
-    return out, statistics.to_log_sum_exp(stats, score_unit(scale, mask)).transpose(1, 2)
+    return out, statistics.to_lse(stats, score_unit(scale, mask)).transpose(1, 2)
 
 
 def _backward(
@@ -100,6 +98,7 @@ def _backward(
     else:
         k, v = key, value
         lse = lse.transpose(1, 2).to(torch.promote_types(q.dtype, torch.float32))
-        stats = statistics.from_log_sum_exp(lse, score_unit(ctx.scale, mask))
-    meaning = (False, ctx.scale, 0.0, None)
-    return operator.attention_backward(d_out, q, k, v, mask, out, stats, *meaning, settings.backend, False)[:3]
+        stats = statistics.from_lse(lse, score_unit(ctx.scale, mask))
+    options = Options(causal=False, scale=ctx.scale, settings=settings)
+    rest = operator.to_backward_schema(None, options)
+    return operator.attention_backward(d_out, q, k, v, mask, out, stats, *rest)[:3]

@@ -10,14 +10,13 @@ from attnproc.ops.attention import backends, probe, reference, statistics, torch
 from attnproc.ops.attention.arguments import Call, Options
 from attnproc.ops.attention.binding import Binding
 from attnproc.runtime import choosing
-from attnproc.settings import Settings
 from attnproc_kernels.attention.mma.tuning import TABLES
 from attnproc_kernels.attention.problem import BASE_TWO_SCALE, LOG2_E, Problem, score_unit
 from tests.conftest import ARCHITECTURE
 from tests.reference import DEVICE, ON_GPU, Target, check, out_of_scope
 
 QUERIES, KEYS = (411, 334) if ON_GPU else (19, 34)
-# Hopper's quick softmax leaves references this many octaves from a row's highest score.
+# Hopper's fixed_max softmax leaves row_ref this many octaves from a row's maximum.
 FAR = 180
 
 
@@ -62,7 +61,7 @@ def bindings(case):
     ours = ["hopper"] * (ARCHITECTURE == 90) + ["mma"] * (ARCHITECTURE in TABLES) + ["triton"] * (ARCHITECTURE != 75)
     assert {name for name in ours if not out_of_scope(case.but(backend=name))} <= found.keys()
     assert problem.biased or ("torch efficient" if ON_GPU else "torch flash") in found
-    options = Options(case.causal, case.scale, 0.0, Settings(), True, False)
+    options = Options(case.causal, case.scale, training=True)
     return {name: Binding(kernels, *inputs, options) for name, kernels in found.items()}
 
 
@@ -70,7 +69,7 @@ def forward(bound, case):
     inputs = case.q, case.k, case.v, case.mask
     if bound.forward:
         return bound.forward(*inputs)
-    return reference.forward(*inputs, case.causal, case.scale, 0.0, None, True)
+    return reference.forward(*inputs, None, bound.options)
 
 
 def backward(bound, case, out, stats):
@@ -117,17 +116,17 @@ def test_all_pairs_on_statistics_that_a_ring_has_merged(call, dtype):
     served, faults = bindings(halves[0]), {}
     for first, second in itertools.product(served, repeat=2):
         outs, stats = zip(*(forward(served[first], half) for half in halves), strict=True)
-        lses = torch.stack([statistics.to_log_sum_exp(each, case.scale) for each in stats])
+        lses = torch.stack([statistics.to_lse(each, case.scale) for each in stats])
         out = (torch.stack(outs) * lses.softmax(0).mT[..., None]).sum(0).to(dtype).contiguous()
-        merged = statistics.from_log_sum_exp(lses.logsumexp(0), case.scale)
+        merged = statistics.from_lse(lses.logsumexp(0), case.scale)
         dqs, dks, dvs = zip(*(backward(served[second], half, out, merged) for half in halves), strict=True)
         faults[first, second] = wrong(case, out, (sum(dqs), torch.cat(dks, 1), torch.cat(dvs, 1)))
     assert {pair: fault for pair, fault in faults.items() if fault} == {}
 
 
 @pytest.mark.parametrize("unit", [1.0, 40**-0.5, BASE_TWO_SCALE, 1e4, 1e-38])
-def test_a_log_sum_exp_comes_back_to_the_last_bit(unit):
+def test_an_lse_comes_back_to_the_last_bit(unit):
     """Beside a score of a billion, that bit is a factor of e⁶⁴ in a weight."""
     lse = torch.randn(1001, device=DEVICE) * torch.logspace(-2, 9, 1001, device=DEVICE)
-    restored = statistics.to_log_sum_exp(statistics.from_log_sum_exp(lse, unit), unit)
+    restored = statistics.to_lse(statistics.from_lse(lse, unit), unit)
     torch.testing.assert_close(restored, lse, atol=0, rtol=0 if unit > 1e-20 else 2**-22)
