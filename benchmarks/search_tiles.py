@@ -25,6 +25,7 @@ from triton.testing import do_bench_cudagraph
 from attnproc.cli.common import hardware, versions
 from attnproc.cli.shapes import Shape, relative_error
 from attnproc.ops.attention import reference
+from attnproc.ops.attention.arguments import Options
 from attnproc_kernels.attention.common import launches
 from attnproc_kernels.attention.common.launches import Kernel
 from attnproc_kernels.attention.common.params import Inputs
@@ -116,13 +117,13 @@ def build(job: tuple[Entry, Tiles, Any, bool]) -> tuple[int, int]:
 
 def measure(entry: Entry, built: dict[Tiles, tuple[int, int]], card: Card) -> Iterator[Trial]:
     q, k, v, d_out, _ = entry.shape.draw(GPU, entry.problem.dtype)
-    meaning = (False, entry.problem.dim**-0.5, 0.0, None)
-    out, stats = reference.forward(q, k, v, None, *meaning, True)
+    options = Options(causal=False, scale=entry.problem.dim**-0.5, training=True)
+    out, stats = reference.forward(q, k, v, None, None, options)
     assert stats is not None
-    dq, dk, dv, _ = reference.backward(d_out, q, k, v, None, out, stats, *meaning, False)
+    dq, dk, dv, _ = reference.backward(d_out, q, k, v, None, out, stats, None, options)
     less_delta = -(d_out.float() * out).sum(3).transpose(1, 2).contiguous()
     expected = {"forward": [out], "dq": [dq], "dkv": [dk, dv]}[entry.kernel]
-    inputs = Inputs(q, k, v, None, entry.problem.dim**-0.5, d_out)
+    inputs = Inputs(q, k, v, None, options.scale, d_out)
     for tiles, (shared_memory, spills) in built.items():
         if shared_memory > card.shared_memory:
             continue

@@ -1,6 +1,7 @@
 """Where the tests run: on the GPU if there is one, otherwise on the CPU with Triton's interpreter."""
 
 import functools
+import gc
 import importlib.util
 import os
 from unittest import mock
@@ -27,6 +28,11 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "not_on_turing: needs bfloat16 or the portable kernels")
     config.addinivalue_line("markers", "tolerant: needs a card on which a tolerance takes effect")
     config.addinivalue_line("markers", "tiling(name): every shape gets this tiling of the Hopper kernels")
+
+
+def pytest_collection_finish():
+    """Every full garbage collection would otherwise walk all the objects of the imported libraries."""
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

@@ -280,10 +280,10 @@ def test_selection():
 
 @pytest.mark.parametrize("section", ["fastest", "fastest-both"])
 def test_torchs_kernel_is_not_shown_as_ours(tiny, monkeypatch, capsys, section):
-    def torch_wins(entrants, device):
-        return {name: 1.0 if name.startswith("torch") else 2.0 for name in entrants}
+    def torch_wins(candidates, device):
+        return {name: 1.0 if name.startswith("torch") else 2.0 for name in candidates}
 
-    monkeypatch.setattr(autotune, "_race", torch_wins)
+    monkeypatch.setattr(autotune, "_benchmark", torch_wins)
     assert main(["bench", section, "--only", "sdxl-cross", "--seconds", "0.001"]) == 0
     assert capsys.readouterr().out.rstrip().endswith("  torch (not ours)")
 

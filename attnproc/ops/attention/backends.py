@@ -169,7 +169,7 @@ def choose(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Option
 
 
 def _exact(call: Call, name: str) -> Choice:
-    """For "fastest", our entrant in the race."""
+    """For "fastest", our candidate for autotuning."""
     if name == "chunked":
         return choosing.first_able([], call, probe.check)
     if name in ("auto", "fastest"):

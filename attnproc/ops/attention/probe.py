@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from attnproc.ops.attention import reference, sample
-from attnproc.ops.attention.arguments import Call
+from attnproc.ops.attention.arguments import Call, Options
 from attnproc.runtime.selfcheck import compare, generator
 from attnproc_kernels.attention.problem import FEW_KEYS, Kernels, Problem
 
@@ -15,14 +15,14 @@ def check(kernels: Kernels, call: Call, square: bool = False) -> None:
     q, k, v, d_out, mask = _awkward_input(problem, scale, device.type == "cpu", square)
     q_there, k_there, v_there, d_out_there = (x.to(device, problem.dtype) for x in (q, k, v, d_out))
     inputs = (q_there, k_there, v_there, mask if mask is None else mask.to(device))
-    options = (problem.causal, scale, 0.0, None)
+    options = Options(problem.causal, scale, training=problem.training)
 
     out, stats = kernels.bind_forward(*inputs, scale)(*inputs)
-    expected, expected_stats = reference.forward(q, k, v, mask, *options, problem.training)
+    expected, expected_stats = reference.forward(q, k, v, mask, None, options)
     compare("output", out, expected, problem.dtype)
     if stats is not None and expected_stats is not None:
         gradients = kernels.bind_backward(d_out_there, *inputs, scale)(d_out_there, *inputs, out, stats)
-        exact = reference.backward(d_out, q, k, v, mask, out.cpu().float(), expected_stats, *options, False)
+        exact = reference.backward(d_out, q, k, v, mask, out.cpu().float(), expected_stats, None, options)
         for name, gradient, wanted in zip(("dQ", "dK", "dV"), gradients, exact[:3], strict=True):
             compare(name, gradient, wanted, problem.dtype)
 

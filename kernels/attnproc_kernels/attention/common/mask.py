@@ -86,7 +86,8 @@ def apply_band(scores, queries, keys, params, C: tl.constexpr):
     is_seen = keys < params.keys
     if C.mask.banded:
         first, last = keys_seen_by(queries, params, C)
-        is_seen &= (first <= keys) & (keys <= last)
+        # Unsigned, so that it compiles to nothing where the band starts at 0.
+        is_seen &= (first.to(tl.uint32) <= keys.to(tl.uint32)) & (keys <= last)
     return tl.where(is_seen, scores, float("-inf"))
 
 
