@@ -15,7 +15,7 @@ from attnproc_kernels.attention.mma import tile
 from attnproc_kernels.attention.mma.gluon_private import mma
 
 Pieces = Sequence[gl.tensor]
-Held = Sequence[gl.tensor | gl.shared_memory_descriptor]
+Held = tuple[gl.tensor | gl.shared_memory_descriptor, ...]
 
 
 class Tokens(NamedTuple):
