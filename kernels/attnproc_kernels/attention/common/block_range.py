@@ -82,4 +82,4 @@ def inner_tiles(blocks, TILE: tl.constexpr):
     """(start, end) of the tiles that are all inner, for a kernel that gives them a loop of their own."""
     start, end = tl.cdiv(blocks.inner_start, TILE) * TILE, blocks.inner_end // TILE * TILE
     # Unsigned, so that it compiles to nothing where the start is 0.
-    return start, tl.maximum(start.to(tl.uint32), end.to(tl.uint32)).to(tl.int32)
+    return start, tl.maximum(tl.cast(start, tl.uint32), end.to(tl.uint32)).to(tl.int32)

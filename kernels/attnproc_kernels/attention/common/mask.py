@@ -87,7 +87,7 @@ def apply_band(scores, queries, keys, params, C: tl.constexpr):
     if C.mask.banded:
         first, last = keys_seen_by(queries, params, C)
         # Unsigned, so that it compiles to nothing where the band starts at 0.
-        is_seen &= (first.to(tl.uint32) <= keys.to(tl.uint32)) & (keys <= last)
+        is_seen &= (tl.cast(first, tl.uint32) <= keys.to(tl.uint32)) & (keys <= last)
     return tl.where(is_seen, scores, float("-inf"))
 
 
