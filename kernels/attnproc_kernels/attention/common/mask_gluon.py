@@ -70,7 +70,8 @@ def _entries(packed, tile, params, C: gl.constexpr, like=None):
 
 
 @gluon.jit
-def _apply_bits(scores, packed, tile, key, params, C: gl.constexpr):
+def _load_words(scores, packed, tile, key, params, C: gl.constexpr):
+    """(word, column) for each score, whose bit is the word's `column & 31`th."""
     column = _indices(0, scores, 1)
     words = _entries(packed, tile, params, C, scores) + (key >> 5)
     word = gl.zeros_like(column) + gl.load(words)
@@ -78,8 +79,7 @@ def _apply_bits(scores, packed, tile, key, params, C: gl.constexpr):
         word = gl.where(column >> 5 == i, gl.load(words + i), word)
     if scores.shape[1] < 32:
         word >>= key & 31
-    # In two shifts, since the first is the same for all of a thread's columns, and the second is a constant.
-    return gl.where(word >> (column & 6) & 1 << (column & 25) != 0, scores, float("-inf"))
+    return word, column
 
 
 @gluon.jit
@@ -97,7 +97,9 @@ def apply_packed(scores, packed, level, tile, key, params, C: gl.constexpr):
     """Apply any block mask. A main loop loads the tile's `level` early, to hide the wait for it."""
     if not C.mask.biased:
         if level != -1:
-            scores = _apply_bits(scores, packed, tile, key, params, C)
+            word, column = _load_words(scores, packed, tile, key, params, C)
+            # In two shifts, since the first is the same for all of a thread's columns, and the second is a constant.
+            scores = gl.where(word >> (column & 6) & 1 << (column & 25) != 0, scores, float("-inf"))
     elif level == level:
         # Spelled apart, or the compiler would merge the two branches, and copy the level to a register for each score.
         operands = [scores, params.scale, level.to(gl.float32)]
@@ -124,7 +126,9 @@ def is_full(packed, blocks, tile, key, params, C: gl.constexpr):
 def apply_partial(scores, packed, blocks, tile, key, params, C: gl.constexpr):
     """Hide all that there is to hide in a tile that may not be full."""
     if C.mask.packed:
-        scores = _apply_bits(scores, packed, tile, key, params, C)
+        word, column = _load_words(scores, packed, tile, key, params, C)
+        # In one shift. The two of `apply_packed` make the mma kernels' dQ loop spill.
+        scores = gl.where(word >> (column & 31) & 1 != 0, scores, float("-inf"))
     else:
         scores = gl.where(_indices(0, scores, 1) < blocks.end - key, scores, float("-inf"))
     return apply_band(scores, blocks, tile.first, key, params, C)
