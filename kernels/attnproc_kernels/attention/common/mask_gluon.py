@@ -43,8 +43,7 @@ def apply_in_place(scores, mask, tile, key, params, C: gl.constexpr):
 @gluon.jit
 def _plane(tile, params):
     shape = params.mask_shape
-    sample, head = tile.batch.to(gl.int32), tile.head.to(gl.int32)
-    return gl.minimum(sample, shape.batch - 1) * shape.heads + gl.minimum(head, shape.heads - 1)
+    return gl.where(shape.batch > 1, tile.batch, 0) * shape.heads + gl.where(shape.heads > 1, tile.head, 0)
 
 
 @gluon.jit
