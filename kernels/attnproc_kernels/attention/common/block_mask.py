@@ -72,13 +72,14 @@ def pack_tiles(mask, packed, params, C: tl.constexpr):
     shape = params.mask_shape
     tiles, strips = count_tiles(params.keys), tl.cdiv(shape.queries, C.rows)
     tile, first_row = tl.program_id(0) % tiles, tl.program_id(0) // tiles % strips * C.rows
-    plane = (tl.program_id(0) // tiles // strips).to(tl.int64)
+    plane = tl.program_id(0) // tiles // strips
     # In one dimension. In two, with neither stride known, Triton would lay a warp across the rows.
     index = tl.arange(0, C.rows * TILE)
     # The last row is repeated past the end, where other values would make a tile partial.
     rows, columns = tl.minimum(first_row + index // TILE, shape.queries - 1), index % TILE
     mask += plane // shape.heads * params.mask.batch + plane % shape.heads * params.mask.head
     mask += rows * params.mask.query
+    plane = plane.to(tl.int64)
 
     if C.biased:
         # Of 32 columns of a product, a thread holds 2 in every 8. Stored side by side, they take it one load.

@@ -28,10 +28,10 @@ class _Sizes(NamedTuple):
 
 @triton.jit
 def queries_of(split, blocks, params, C: tl.constexpr):
-    """(first, count) of one split's queries. The count can be zero or less."""
+    """(first, end, count) of one split's queries. The count can be zero or less."""
     share = tl.cdiv(blocks.steps, params.splits) * C.tile_m
     first = blocks.start + split * share
-    return first, tl.minimum(share, blocks.end - first)
+    return first, tl.minimum(blocks.start + (split + 1) * share, blocks.end), tl.minimum(share, blocks.end - first)
 
 
 @triton.jit

@@ -128,7 +128,7 @@ def _stream_queries(q, d_out, stats, deltas, blocks, member, params, C: gl.const
     sample, kv_head, _ = own_tile(params.keys, params.kv_heads, C)
     split, batch = sample.to(gl.int32) // params.batch, (sample.to(gl.int32) % params.batch).to(gl.int64)
     head = kv_head * (params.heads // params.kv_heads) + member
-    first, count = split_q.queries_of(split, blocks, params, C)
+    first, _, count = split_q.queries_of(split, blocks, params, C)
     offset = row_offsets(batch, head, first.to(gl.int64), params)
     q = pieces.tokens_of(q + first * params.q.token, params.q, batch, head, count)
     q = stream.of_tokens(q, C.dim, C)

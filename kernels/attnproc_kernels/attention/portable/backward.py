@@ -75,13 +75,13 @@ def portable_dkv(q, k, v, mask, d_out, stats, deltas, dk, dv, params, C: tl.cons
     k_tile = pieces.load(k, params.k.token, keys, params.keys, C.dim, C.widths, True)
     v_tile = pieces.load(v, params.v.token, keys, params.keys, C.v_dim, C.v_widths, True)
 
-    start, count = split_q.queries_of(split, query_blocks(first, C.tile_n, params, C), params, C)
+    start, end, _ = split_q.queries_of(split, query_blocks(first, C.tile_n, params, C), params, C)
     acc_dk, acc_dv = pieces.zeros(C.tile_n, C.widths), pieces.zeros(C.tile_n, C.v_widths)
     group = params.heads // params.kv_heads
     for member in loop(0, group, num_stages=1):
         head = kv_head * group + member
         q_head, d_out_head = head_of(q, params.q, batch, head), head_of(d_out, params.d_out, batch, head)
-        for query in loop(start, start + count, C.tile_m):
+        for query in loop(start, end, C.tile_m):
             queries = query + tl.arange(0, C.tile_m)
             q_tile = pieces.load(q_head, params.q.token, queries, params.queries, C.dim, C.widths, True)
             d_out_tile = pieces.load(d_out_head, params.d_out.token, queries, params.queries, C.v_dim, C.v_widths, True)
