@@ -25,7 +25,8 @@ class MaskKind:
     causal: bool
     prescaled: bool  # as `problem.is_prescaled` defines it
     dtype: torch.dtype | None  # of the tensor, if there is one
-    by_query: bool  # whether the tensor may vary along the queries
+    by_head: bool  # whether the tensor may vary along that axis
+    by_query: bool
     by_key: bool
     packed: bool
     vector: int  # entries in one load, where the tensor is read in place
@@ -38,6 +39,7 @@ class MaskKind:
             causal=problem.causal,
             prescaled=problem.prescaled,
             dtype=problem.mask_dtype,
+            by_head=problem.mask_by_head,
             by_query=problem.mask_by_query,
             by_key=by_key,
             packed=packs and by_key,

@@ -41,15 +41,15 @@ def apply_in_place(scores, mask, tile, key, params, C: gl.constexpr):
 
 
 @gluon.jit
-def _plane(tile, params):
-    shape = params.mask_shape
-    return gl.where(shape.batch > 1, tile.batch, 0) * shape.heads + gl.where(shape.heads > 1, tile.head, 0)
+def _plane(tile, params, C: gl.constexpr):
+    sample = gl.where(params.mask_shape.batch > 1, tile.batch, 0)
+    return sample * params.heads + tile.head if C.mask.by_head else sample
 
 
 @gluon.jit
 def strip_of(tile, params, C: gl.constexpr):
     """Counted through all planes. It is also the index of the tile's block-sparse list."""
-    plane = _plane(tile, params)
+    plane = _plane(tile, params, C)
     return plane * count_tiles(params.queries) + (tile.first >> TILE_BITS) if C.mask.by_query else plane
 
 
@@ -62,7 +62,7 @@ def load_level(packed, strip, key, params, C: gl.constexpr):
 @gluon.jit
 def _entries(packed, tile, params, C: gl.constexpr, like=None):
     """Pointers to the entries of the rows of `like`, or one pointer if all queries have the same."""
-    row = _plane(tile, params)
+    row = _plane(tile, params, C)
     if C.mask.by_query:
         row = row * params.queries + _queries(tile, like, params)
     return packed + row.to(gl.int64) * row_length(params, C.mask.biased)
