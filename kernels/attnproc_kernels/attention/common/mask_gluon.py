@@ -7,7 +7,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from attnproc_kernels.attention.common import mask as masks
-from attnproc_kernels.attention.common.block_mask import TILE_BITS, count_tiles, levels_of, row_length
+from attnproc_kernels.attention.common.block_mask import TILE, TILE_BITS, count_tiles, levels_of, row_length
 from attnproc_kernels.attention.common.block_range import is_inner
 
 
@@ -35,9 +35,9 @@ def apply_band(scores, blocks, query, key, params, C: gl.constexpr, TRANSPOSED: 
 
 
 @gluon.jit
-def apply_in_place(scores, mask, tile, key, params, C: gl.constexpr):
-    queries, keys = _queries(tile, scores, params), _indices(key, scores, 1)
-    return masks.apply_in_place(scores, mask, tile.batch, tile.head, queries, keys, params, C)
+def load_in_place(mask, like, tile, key, params, C: gl.constexpr):
+    queries, keys = _queries(tile, like, params), _indices(key, like, 1)
+    return masks.load_in_place(mask, tile.batch, tile.head, queries, keys, params, C)
 
 
 @gluon.jit
@@ -60,19 +60,24 @@ def load_level(packed, strip, key, params, C: gl.constexpr):
 
 
 @gluon.jit
-def _entries(packed, tile, params, C: gl.constexpr, like=None):
-    """Pointers to the entries of the rows of `like`, or one pointer if all queries have the same."""
+def _rows(tile, params, C: gl.constexpr, like=None):
+    """The mask's row for each row of `like`, counted through all planes. One number, if all queries have the same."""
     row = _plane(tile, params, C)
     if C.mask.by_query:
         row = row * params.queries + _queries(tile, like, params)
-    return packed + row.to(gl.int64) * row_length(params, C.mask.biased)
+    return row.to(gl.int64)
+
+
+@gluon.jit
+def _words(packed, tile, key, params, C: gl.constexpr, like=None):
+    return packed + _rows(tile, params, C, like) * row_length(params, False) + (key >> 5)
 
 
 @gluon.jit
 def _load_words(scores, packed, tile, key, params, C: gl.constexpr):
     """(word, column) for each score, whose bit is the word's `column & 31`th."""
     column = _indices(0, scores, 1)
-    words = _entries(packed, tile, params, C, scores) + (key >> 5)
+    words = _words(packed, tile, key, params, C, scores)
     word = gl.zeros_like(column) + gl.load(words)
     for i in gl.static_range(1, scores.shape[1] // 32):
         word = gl.where(column >> 5 == i, gl.load(words + i), word)
@@ -84,8 +89,10 @@ def _load_words(scores, packed, tile, key, params, C: gl.constexpr):
 @gluon.jit
 def _load_biases(scores, packed, tile, key, params, C: gl.constexpr):
     in_eights = gl.zeros(scores.shape, gl.int32, gl.DotOperandLayout(0, scores.type.layout, 8))
-    # The shifts tell the compiler that the entries are aligned.
-    x = gl.load(_entries(packed, tile, params, C, in_eights) + _indices(key >> 5 << 5, in_eights, 1))
+    # In whole tiles, which tells the compiler that the entries are aligned.
+    tiles_before = _rows(tile, params, C, in_eights) * count_tiles(params.keys) + (key >> TILE_BITS)
+    within = key // C.tile_n % (TILE // C.tile_n) * C.tile_n
+    x = gl.load(packed + tiles_before * TILE + within + _indices(0, in_eights, 1))
     # Back into the keys' order, which moves nothing: the packer has stored them in the threads'.
     x = x.reshape([x.shape[0], x.shape[1] // 32, 4, 4, 2]).permute((0, 1, 3, 2, 4)).reshape(x.shape)
     return gl.convert_layout(x, scores.type.layout, assert_trivial=True).to(gl.float32)
@@ -93,7 +100,7 @@ def _load_biases(scores, packed, tile, key, params, C: gl.constexpr):
 
 @gluon.jit
 def apply_packed(scores, packed, level, tile, key, params, C: gl.constexpr):
-    """Apply any block mask. A main loop loads the tile's `level` early, to hide the wait for it."""
+    """Apply any block mask, given the tile's level."""
     if not C.mask.biased:
         if level != -1:
             word, column = _load_words(scores, packed, tile, key, params, C)
@@ -113,7 +120,7 @@ def is_full(packed, blocks, tile, key, params, C: gl.constexpr):
     """Whether a tile hides nothing, under a key mask or none. Its own bits say so more finely than a level."""
     full = is_inner(blocks, key, C.tile_n, C)
     if C.mask.packed:
-        words = _entries(packed, tile, params, C) + (key >> 5)
+        words = _words(packed, tile, key, params, C)
         common = gl.load(words)
         for i in gl.static_range(1, C.tile_n // 32):
             common &= gl.load(words + i)
@@ -136,4 +143,4 @@ def apply_partial(scores, packed, blocks, tile, key, params, C: gl.constexpr):
 @gluon.jit
 def is_kept(packed, tile, keys, params, C: gl.constexpr):
     """Whether a key mask keeps each of `keys`, which must not lie past its last tile."""
-    return (gl.load(_entries(packed, tile, params, C) + (keys >> 5)) >> (keys & 31)) & 1 != 0
+    return (gl.load(_words(packed, tile, keys, params, C)) >> (keys & 31)) & 1 != 0
