@@ -71,10 +71,10 @@ def test_a_planted_fault_gives_the_right_result_and_one_warning(plant, monkeypat
 def test_the_last_check_leaves_no_answer_for_a_kernel_that_writes_nothing(plant, monkeypatch):
     case = Target("triton", torch.float16).case(grads=())
     written = []
-    plant("forward", lambda launch, tensors: written.append(tensors[4]) or launch(*tensors))
+    plant("forward", lambda launch, tensors: written.append(tensors[3]) or launch(*tensors))
     run(case)
     dispatch.forget()
-    plant("forward", lambda launch, tensors: tensors[4].copy_(written[0]))
+    plant("forward", lambda launch, tensors: tensors[3].copy_(written[0]))
     with pytest.raises(dispatch.BackendRefused, match="self-check"):
         case.attend(case.q, case.k, case.v)
 

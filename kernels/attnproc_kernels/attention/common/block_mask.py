@@ -40,6 +40,7 @@ Pack = Callable[[Any], tuple[Tensor | None, ...]]
 class _Config:
     rows: int  # of a strip
     biased: bool
+    by_head: bool
     most_spans: int = MOST_SPANS
 
 
@@ -70,14 +71,16 @@ def _common_value(entries, otherwise):
 @triton.jit
 def pack_tiles(mask, packed, params, C: tl.constexpr):
     shape = params.mask_shape
-    tiles, strips = count_tiles(params.keys), tl.cdiv(shape.queries, C.rows)
+    # A key mask's launch is all latency, and each division by a number that is not constant adds to that.
+    strips, heads = tl.cdiv(shape.queries, C.rows) if C.rows > 1 else 1, shape.heads if C.by_head else 1
+    tiles = count_tiles(params.keys)
     tile, first_row = tl.program_id(0) % tiles, tl.program_id(0) // tiles % strips * C.rows
     plane = tl.program_id(0) // tiles // strips
     # In one dimension. In two, with neither stride known, Triton would lay a warp across the rows.
     index = tl.arange(0, C.rows * TILE)
     # The last row is repeated past the end, where other values would make a tile partial.
     rows, columns = tl.minimum(first_row + index // TILE, shape.queries - 1), index % TILE
-    mask += plane // shape.heads * params.mask.batch + plane % shape.heads * params.mask.head
+    mask += plane // heads * params.mask.batch + plane % heads * params.mask.head
     mask += rows * params.mask.query
     plane = plane.to(tl.int64)
 
@@ -129,7 +132,8 @@ def pointer(kind: MaskKind) -> Pointer | None:
 def variants(kind: MaskKind) -> dict[str, Variant]:
     if kind.dtype is None or not kind.packed:
         return {}
-    config, warps = (_Config(TILE.value, kind.biased), 16) if kind.by_query else (_Config(1, kind.biased), 1)
+    rows, warps = (TILE.value, 16) if kind.by_query else (1, 1)
+    config = _Config(rows, kind.biased, kind.by_head)
     found = {"pack": Variant(pack_tiles, (Pointer(kind.dtype), pointer(kind)), Params, config, warps=warps)}
     if kind.listed:
         found["list"] = Variant(list_tiles, (pointer(kind), block_sparse.LISTS), Params, config)

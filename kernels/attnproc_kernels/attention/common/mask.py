@@ -100,20 +100,18 @@ def _in_vectors(entries, C: tl.constexpr):
 
 
 @triton.jit
-def load_in_place(mask, batch, head, queries, keys, params, C: tl.constexpr):
-    pointers, inside = mask + _in_vectors(batch * params.mask.batch + head * params.mask.head, C), True
+def apply_in_place(scores, mask, batch, head, queries, keys, params, C: tl.constexpr):
+    """Apply a mask tensor from where it lies. A bias is added even if a query's keys share it, as it can round them."""
+    pointers = mask + _in_vectors(batch * params.mask.batch + head * params.mask.head, C)
     if C.mask.by_key:
         pointers += keys if C.mask.vector > 1 else keys.to(tl.int64) * params.mask.key
         inside = keys < _in_vectors(params.keys, C)
-    if C.mask.by_query:
-        pointers += queries.to(tl.int64) * _in_vectors(params.mask.query, C)
-        inside &= queries < params.queries
-    return tl.load(pointers, inside, 0)
-
-
-@triton.jit
-def apply_entries(scores, entries, params, C: tl.constexpr):
-    """A bias is added even where a query's keys share it, since it can round their scores away."""
+        if C.mask.by_query:
+            pointers += queries.to(tl.int64) * _in_vectors(params.mask.query, C)
+            inside &= queries < params.queries
+        entries = tl.load(pointers, inside, 0)
+    else:
+        entries = tl.load(pointers + tl.minimum(queries, params.queries - 1).to(tl.int64) * params.mask.query)
     if C.mask.biased:
         return tl.fma(scores, params.scale, entries.to(tl.float32))
     else:
@@ -126,7 +124,7 @@ def apply_mask(scores, mask, batch, head, queries, keys, params, C: tl.constexpr
     if C.mask.prescaled and not C.mask.biased:
         scores *= params.scale
     if C.mask.in_place:
-        scores = apply_entries(scores, load_in_place(mask, batch, head, queries, keys, params, C), params, C)
+        scores = apply_in_place(scores, mask, batch, head, queries, keys, params, C)
     if EDGE:
         scores = apply_band(scores, queries, keys, params, C)
     return scores

@@ -18,12 +18,6 @@ def _indices(first, like, AXIS: gl.constexpr):
 
 
 @gluon.jit
-def _queries(tile, like, params):
-    """Those past the end repeat the last one."""
-    return gl.minimum(_indices(tile.first, like, 0), params.queries - 1)
-
-
-@gluon.jit
 def apply_band(scores, blocks, query, key, params, C: gl.constexpr, TRANSPOSED: gl.constexpr = False):
     """Hide what lies outside the band, if there is one. `blocks` is the range of the side along the columns."""
     if C.mask.banded:
@@ -35,9 +29,9 @@ def apply_band(scores, blocks, query, key, params, C: gl.constexpr, TRANSPOSED: 
 
 
 @gluon.jit
-def load_in_place(mask, like, tile, key, params, C: gl.constexpr):
-    queries, keys = _queries(tile, like, params), _indices(key, like, 1)
-    return masks.load_in_place(mask, tile.batch, tile.head, queries, keys, params, C)
+def apply_in_place(scores, mask, tile, key, params, C: gl.constexpr):
+    queries, keys = _indices(tile.first, scores, 0), _indices(key, scores, 1)
+    return masks.apply_in_place(scores, mask, tile.batch, tile.head, queries, keys, params, C)
 
 
 @gluon.jit
@@ -64,7 +58,7 @@ def _rows(tile, params, C: gl.constexpr, like=None):
     """The mask's row for each row of `like`, counted through all planes. One number, if all queries have the same."""
     row = _plane(tile, params, C)
     if C.mask.by_query:
-        row = row * params.queries + _queries(tile, like, params)
+        row = row * params.queries + gl.minimum(_indices(tile.first, like, 0), params.queries - 1)
     return row.to(gl.int64)
 
 
@@ -100,7 +94,7 @@ def _load_biases(scores, packed, tile, key, params, C: gl.constexpr):
 
 @gluon.jit
 def apply_packed(scores, packed, level, tile, key, params, C: gl.constexpr):
-    """Apply any block mask, given the tile's level."""
+    """Apply any block mask. A main loop loads the tile's `level` early, to hide the wait for it."""
     if not C.mask.biased:
         if level != -1:
             word, column = _load_words(scores, packed, tile, key, params, C)

@@ -9,7 +9,6 @@ from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma_
 from attnproc_kernels.attention.common import mask_gluon
 from attnproc_kernels.attention.common.block_range import BlockRange, first_token
 from attnproc_kernels.attention.common.indexing import WorkTile
-from attnproc_kernels.attention.common.mask import apply_entries
 from attnproc_kernels.attention.common.params import Params
 from attnproc_kernels.attention.common.softmax import rescaling
 from attnproc_kernels.attention.hopper.pipeline import (
@@ -84,22 +83,19 @@ def _wait_for_keys(ctx, position):
 
 
 @gluon.jit
-def _prefetch_mask(ctx, tile, key, C: gl.constexpr):
-    """What `_masked` needs first. It is loaded before Q K^T, which hides the wait."""
+def _level(ctx, tile, key, C: gl.constexpr):
     if C.mask.packed:
         return mask_gluon.load_level(ctx.mask, mask_gluon.strip_of(tile, ctx.params, C), key, ctx.params, C)
-    elif C.mask.in_place:
-        return mask_gluon.load_in_place(ctx.mask, zeros(C.tile_n), tile, key, ctx.params, C)
     else:
         return 0
 
 
 @gluon.jit
-def _masked(scores, ctx, tile, blocks, key, prefetched, C: gl.constexpr):
+def _masked(scores, ctx, tile, blocks, key, level, C: gl.constexpr):
     if C.mask.packed:
-        scores = mask_gluon.apply_packed(scores, ctx.mask, prefetched, tile, key, ctx.params, C)
+        scores = mask_gluon.apply_packed(scores, ctx.mask, level, tile, key, ctx.params, C)
     elif C.mask.in_place:
-        scores = apply_entries(scores, prefetched, ctx.params, C)
+        scores = mask_gluon.apply_in_place(scores, ctx.mask, tile, key, ctx.params, C)
     return mask_gluon.apply_band(scores, blocks, tile.first, key, ctx.params, C)
 
 
@@ -116,10 +112,10 @@ def _without_padding(scores, blocks, C: gl.constexpr):
 @gluon.jit
 def prologue(ctx, q, tile, blocks, position, C: gl.constexpr):
     key = first_key(blocks, 0, C)
-    prefetched = _prefetch_mask(ctx, tile, key, C)
+    level = _level(ctx, tile, key, C)
     scores = warpgroup_mma_wait(0, deps=[start_product(q, _wait_for_keys(ctx, position), C.dim)])
     consumer_release(ctx.k.pipeline, position)
-    scores = _masked(scores, ctx, tile, blocks, key, prefetched, C)
+    scores = _masked(scores, ctx, tile, blocks, key, level, C)
     if not C.mask.packed:
         scores = _without_padding(scores, blocks, C)
     return Start(q, tile, blocks, position, scores, partial_maxima(scores))
@@ -146,7 +142,7 @@ def mainloop(ctx, start, CONSUMER: gl.constexpr, SOFTMAX: gl.constexpr, C: gl.co
     # Each step starts its Q K^T and the last step's P V, and does its softmax while P V runs.
     for step in range(1, blocks.steps):
         key, next_key = next_key, first_key(blocks, step + 1, C)
-        prefetched = _prefetch_mask(ctx, tile, key, C)
+        level = _level(ctx, tile, key, C)
         if FIXED and C.float16:
             p, state = within_float16(p, too_large, state, scale_log2, C)
         acc_o, rounded_sum, row_sum, row_ref = state
@@ -166,7 +162,7 @@ def mainloop(ctx, start, CONSUMER: gl.constexpr, SOFTMAX: gl.constexpr, C: gl.co
         pingpong_arrive(CONSUMER, C)
         scores = warpgroup_mma_wait(len(pending_pv) + SUM_LAST, deps=[pending_scores])
         consumer_release(ctx.k.pipeline, position + 1)
-        scores = _masked(scores, ctx, tile, blocks, key, prefetched, C)
+        scores = _masked(scores, ctx, tile, blocks, key, level, C)
         if not FIXED:
             old_max, row_max = row_max, gl.maximum(row_max, gl.max(scores, 1))
             row_ref, row_scale = rescaling(old_max, row_max, scale_log2)
