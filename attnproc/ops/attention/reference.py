@@ -29,7 +29,7 @@ from attnproc_kernels.attention.problem import LOG2_E, score_unit
 CPU_TILE = (1024, 256, 1 << 18)
 GPU_TILE = (4096, 4096, 1 << 24)
 # The most elements in the float32 sum of dK, or of dV: one head of 131,072 keys at dim 128. The keys beyond it have
-# their weights rebuilt twice, which makes seven products in place of five.
+# their P recomputed twice, which makes seven products in place of five.
 KEY_SUM = 1 << 24
 
 Index = tuple[slice, ...]
