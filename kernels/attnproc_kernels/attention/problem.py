@@ -33,11 +33,6 @@ Backward = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor | None, Tensor, Tens
 """(d_out, q, k, v, mask, out, stats) -> (dq, dk, dv)"""
 
 
-def span_bits(keys: int, tile: int, most_spans: int = MOST_SPANS) -> int:
-    """A span of a block-sparse list is 2 ** this many tiles."""
-    return ((keys - 1) // (tile * most_spans)).bit_length()
-
-
 def is_prescaled(scale: float, mask: Tensor | None) -> bool:
     """Whether a score is fma(q.k, scale, mask). If not it is q.k alone, and the scale rides on the exponential."""
     return scale <= 0 or (mask is not None and mask.dtype != torch.bool)

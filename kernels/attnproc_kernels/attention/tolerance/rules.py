@@ -6,7 +6,7 @@ takes back most of the gain even at the shortest lengths.
 
 from dataclasses import dataclass
 
-from attnproc_kernels.attention.problem import MOST_SPANS, span_bits
+from attnproc_kernels.attention.problem import MOST_SPANS
 
 
 @dataclass(frozen=True)
@@ -63,4 +63,5 @@ class Rules:
     max_kept: float = 0.85  # Beyond this share of the tiles the exact kernel is as fast.
 
     def span_bits(self, keys: int) -> int:
-        return span_bits(keys, self.tile, self.max_spans)
+        """A span of a block-sparse list is 2 ** this many tiles."""
+        return ((keys - 1) // (self.tile * self.max_spans)).bit_length()
