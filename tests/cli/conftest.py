@@ -1,11 +1,22 @@
-import gc
+from dataclasses import replace
+from functools import partial
 
 import pytest
+import torch
+
+from attnproc.cli.bench import timing
+from attnproc.cli.models import MODELS
+from attnproc.cli.shapes import SHAPES
 
 
-@pytest.fixture(autouse=True)
-def quick_collections():
-    """A benchmark collects garbage often, and would search all of torch and diffusers for it each time."""
-    gc.freeze()
-    yield
-    gc.unfreeze()
+@pytest.fixture
+def tiny(monkeypatch):
+    for name, shape in SHAPES.items():
+        small = replace(shape, heads=2, queries=40, keys=50, padding=shape.padding and range(5, 20))
+        monkeypatch.setitem(SHAPES, name, small)
+    for name, denoiser in MODELS.items():
+        monkeypatch.setitem(MODELS, name, denoiser.miniature())
+    monkeypatch.setattr(timing, "ROUNDS", 3)
+    monkeypatch.setattr(timing, "BURST", 2)
+    # Tracing is what could break. Generating code for it takes a minute, and is torch's business.
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
