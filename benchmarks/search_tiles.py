@@ -12,7 +12,7 @@ import multiprocessing
 import re
 import subprocess
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, get_args
@@ -27,10 +27,9 @@ from attnproc.cli.shapes import Shape, relative_error
 from attnproc.ops.attention import reference
 from attnproc.ops.attention.arguments import Options
 from attnproc_kernels.attention.common import launches
-from attnproc_kernels.attention.common.launches import Kernel
-from attnproc_kernels.attention.common.params import Inputs
+from attnproc_kernels.attention.common.binder import Binder
 from attnproc_kernels.attention.mma import passes, pieces, tuning
-from attnproc_kernels.attention.mma.tuning import Tiles
+from attnproc_kernels.attention.mma.tuning import Kernel, Tiles
 from attnproc_kernels.attention.problem import Problem
 from attnproc_kernels.runtime import cards, cuda_driver
 from attnproc_kernels.runtime.launch import Card
@@ -70,9 +69,12 @@ def entries(architecture: int) -> Iterator[Entry]:
 
 def candidates(entry: Entry, card: Any) -> Iterator[Tiles]:
     """Each shape of tile that may fit, with as much as may fit in registers, and with one piece less."""
+    if entry.kernel == "dq":
+        yield from _dq_candidates(entry, card)
+        return
     few_keys, forward = entry.problem.few_keys, entry.kernel == "forward"
     # 32 rows a warp halve the reads of shared memory. 16 win only where registers or work are short.
-    roomy = not few_keys and entry.kernel != "dkv" and entry.problem.dim <= 80
+    roomy = not few_keys and forward and entry.problem.dim <= 80
     blocks = [(128, 4), *[(64, 4)] * (not roomy), *[(128, 8)] * (not roomy and not few_keys and not forward)]
     steps = [*[(16, 16)] * (not roomy), (32, 16), (32, 32), *[(64, 16)] * (not few_keys)]
     steps += [(64, 32), (64, 64)] * (forward and not few_keys)
@@ -82,13 +84,21 @@ def candidates(entry: Entry, card: Any) -> Iterator[Tiles]:
         yield from fitting[-1:] if few_keys or (forward and held == 64) else fitting[-2:]
 
 
+def _dq_candidates(entry: Entry, card: Any) -> Iterator[Tiles]:
+    """It holds nothing and is bound by memory, so what counts is how many bytes are on their way."""
+    depths = (1,) if card.target.arch == 75 else (3, 4)
+    for (held, warps), streamed, stages in itertools.product([(128, 4), (128, 8), (64, 4)], (32, 64), depths):
+        if held * entry.problem.dim <= 128 * 32 * warps:
+            yield Tiles(held, streamed, 16, warps, 0, stages)
+
+
 def _held_widths(entry: Entry) -> tuple[int, ...]:
     return pieces.widths(entry.problem.dim) * (1 if entry.kernel == "forward" else 2)
 
 
 def _may_fit(entry: Entry, tiles: Tiles, card: Any) -> bool:
     held, channels = _held_widths(entry), sum(pieces.widths(entry.problem.dim))
-    sums = channels * (2 if entry.kernel == "dkv" else 1)
+    sums = channels * (1 if entry.kernel == "forward" else 2)
     scores = tiles.streamed if entry.kernel == "forward" else 2 * tiles.subtile
     # In 32-bit words. One step's two tensors are `step` of them.
     registers, step = tiles.held * (sums + scores + sum(held[: tiles.resident]) // 2), tiles.streamed * channels
@@ -120,25 +130,19 @@ def measure(entry: Entry, built: dict[Tiles, tuple[int, int]], card: Card) -> It
     options = Options(causal=False, scale=entry.problem.dim**-0.5, training=True)
     out, stats = reference.forward(q, k, v, None, None, options)
     assert stats is not None
-    dq, dk, dv, _ = reference.backward(d_out, q, k, v, None, out, stats, None, options)
-    less_delta = -(d_out.float() * out).sum(3).transpose(1, 2).contiguous()
-    expected = {"forward": [out], "dq": [dq], "dkv": [dk, dv]}[entry.kernel]
-    inputs = Inputs(q, k, v, None, options.scale, d_out)
+    is_forward, saved = entry.kernel == "forward", (d_out, q, k, v, None, out, stats)
+    expected = [out] if is_forward else reference.backward(*saved, None, options)[:3]
     for tiles, (shared_memory, spills) in built.items():
         if shared_memory > card.shared_memory:
             continue
-        results = [torch.full_like(x, torch.nan) for x in expected]
-        tensors = {
-            "forward": results,
-            "dq": (None, d_out, stats, less_delta, out, *results),
-            "dkv": (None, d_out, stats, less_delta, *results),
-        }[entry.kernel]
-        variant = passes.variant(entry.kernel, entry.problem, card, tiles)
-        if entry.kernel == "dkv":
-            launch = launches.bind_by_key_tile(variant, inputs, entry.problem, card)
-        else:
-            launch = launches.bind_by_query_tile(variant, inputs)
-        run = partial(launch, q, k, v, *tensors)
+        run: Callable[[], Any]
+        if is_forward:
+            forward = launches.forward_pass(passes.variant("forward", entry.problem, card, tiles))
+            run = partial(Binder(entry.problem, forward).bind_forward(q, k, v, None, options.scale), q, k, v, None)
+        else:  # The whole pass, with the table's tiles for its other kernel.
+            backward = passes.backward(entry.problem, card, {entry.kernel: tiles})
+            run = partial(Binder(entry.problem, backward, backward).bind_backward(*saved[:5], options.scale), *saved)
+        results = run()[: len(expected)]
         torch.cuda.synchronize()  # The timing has a stream of its own.
         milliseconds = do_bench_cudagraph(run, rep=0.3 if entry.problem.few_keys else 2, return_mode="median")
         if not all(relative_error(*pair) < 0.01 for pair in zip(results, expected, strict=True)):

@@ -30,7 +30,7 @@ from attnproc_kernels.attention.tolerance.family import FamilyRoutes
 from attnproc_kernels.attention.tolerance.kernels import TolerantKernels
 from attnproc_kernels.prologue.launchers import representative_variants
 from attnproc_kernels.runtime import DoesNotFit, cuda_driver
-from attnproc_kernels.runtime.launch import MOST_LOCAL_MEMORY, Card, Descriptor, number_types
+from attnproc_kernels.runtime.launch import MOST_LOCAL_MEMORY, Card, Descriptor, Integers, number_types
 from benchmarks.search_tiles import spilled_bytes
 
 KB = 1024
@@ -116,7 +116,7 @@ def quantising_kernels(problem, card):
 
 
 def hopper_m128(problem, card, tiling="m128"):
-    has_backward = problem.training and not any(backward_refusals(problem))
+    has_backward = problem.training and not any(backward_refusals(problem, (1, 4096, 8, problem.dim)))
     return Binder(
         problem, hopper.forward(problem, card, tiling), hopper.backward(problem, card) if has_backward else None
     )
@@ -160,6 +160,9 @@ def check_variant(variant, card):
     if card.target.backend == "cuda":
         sizes = []
         for tensor in filter(None, variant.tensors):
+            if isinstance(tensor, Integers):
+                sizes += [4] * len(tensor.kind._fields)
+                continue
             rank = len(tensor.block) if isinstance(tensor, Descriptor) else 0
             sizes += [128, *[4] * rank, *[8] * rank] if rank else [8]
         sizes += [int(kind[-2:]) // 8 for kind in number_types(variant.params)]

@@ -91,8 +91,6 @@ once_a_backend = on(*KERNELS, Target("chunked", torch.float32))
 def out_of_scope(case):
     """Why the backend need not take this case. Written apart from dispatch, so that a wrong refusal fails."""
     dim, v_dim = case.q.shape[3], case.v.shape[3]
-    if case.backend in ("hopper", "mma", "triton") and "mask" in case.grads:
-        return "the kernels compute no gradient for a mask"
     if case.backend == "triton" and case.q.dtype == torch.bfloat16 and not ON_GPU:
         return "Triton's interpreter is wrong in bfloat16"
     if case.backend == "triton" and case.q.dtype == torch.float32 and dim > 256 and ARCHITECTURE in (86, 89, 120):

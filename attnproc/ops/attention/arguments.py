@@ -37,7 +37,6 @@ class Call(NamedTuple):
     q_shape: torch.Size
     v_shape: torch.Size
     dropout: bool = False
-    mask_grad: bool = False
 
     def __str__(self) -> str:
         return str(self.problem)

@@ -35,8 +35,6 @@ def _kernel_refusals(call: Call, max_dim: int) -> Iterator[str]:
         yield f"needs a head dim of at most {max_dim}, not {dim}"
     if call.dropout:
         yield "has no dropout: pass dropout_p=0, or put the model in eval mode"
-    if call.mask_grad:
-        yield "gives the mask no gradient: detach the mask, or run under torch.no_grad()"
 
 
 def _portable_refusals(call: Call) -> Iterator[str]:
@@ -74,7 +72,7 @@ def _mma_refusals(call: Call) -> Iterator[str]:
 
 def _hopper_backward_refusals(call: Call) -> Iterator[str]:
     yield from _hopper_refusals(call)
-    yield from hopper_tuning.backward_refusals(call.problem)
+    yield from hopper_tuning.backward_refusals(call.problem, call.q_shape)
 
 
 def _hopper_tiling(call: Call) -> tuple[Tiling]:
@@ -155,8 +153,8 @@ def choose(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Option
     """The backend for every pass that this call needs."""
     check_arguments(q, k, v, mask, options)
     check_size(q, k)
-    problem = Problem.of(q, v, mask, options.causal, options.scale, options.training)
-    call = Call(problem, q.device, q.shape, v.shape, options.dropout_p > 0, options.mask_grad)
+    problem = Problem.of(q, v, mask, options.causal, options.scale, options.training, options.mask_grad)
+    call = Call(problem, q.device, q.shape, v.shape, options.dropout_p > 0)
     name, tolerance = options.settings.checked()
     if not (q.numel() and v.numel()):
         name = "chunked"

@@ -53,18 +53,17 @@ class Binding:
                 return backward(d_out, q, k, v, mask, out, stats, seed, self.options)
             self._backwards[key] = run
         out = out if out.is_contiguous() and out.data_ptr() % 16 == 0 else _copy(out)
-        dq, dk, dv = run(d_out, q, k, v, mask, out, stats.contiguous())
-        return dq, dk, dv, None
+        return run(d_out, q, k, v, mask, out, stats.contiguous())
 
     def _bind_backward(
         self, kernels: Kernels, d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None
     ) -> Callable[..., Any] | None:
         """None if the tensors have come back as a problem that these kernels were not chosen for."""
         problem, scale, entries = kernels.problem, self.options.scale, None
-        if mask is not None and mask.stride() != self._mask_strides:
+        if mask is not None and mask.stride() != self._mask_strides and not problem.mask_grad:
             entries = distinct_entries(self._mask_strides)  # A copy writes out what was broadcast.
             mask = mask[entries]
-        if Problem.of(q, v, mask, problem.causal, scale, True) != problem:
+        if Problem.of(q, v, mask, problem.causal, scale, True, problem.mask_grad) != problem:
             return None
         run = _bind_pass(problem, kernels.bind_backward, (d_out, q, k, v), mask, scale)
         if entries is None:

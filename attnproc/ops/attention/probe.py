@@ -6,7 +6,7 @@ from torch import Tensor
 from attnproc.ops.attention import reference, sample
 from attnproc.ops.attention.arguments import Call, Options
 from attnproc.runtime.selfcheck import compare, generator
-from attnproc_kernels.attention.problem import FEW_KEYS, Kernels, Problem
+from attnproc_kernels.attention.problem import FEW_KEYS, WORKSPACE, Kernels, Problem
 
 
 def check(kernels: Kernels, call: Call, square: bool = False) -> None:
@@ -15,16 +15,20 @@ def check(kernels: Kernels, call: Call, square: bool = False) -> None:
     q, k, v, d_out, mask = _awkward_input(problem, scale, device.type == "cpu", square)
     q_there, k_there, v_there, d_out_there = (x.to(device, problem.dtype) for x in (q, k, v, d_out))
     inputs = (q_there, k_there, v_there, mask if mask is None else mask.to(device))
-    options = Options(problem.causal, scale, training=problem.training)
+    options = Options(problem.causal, scale, training=problem.training, mask_grad=problem.mask_grad)
 
     out, stats = kernels.bind_forward(*inputs, scale)(*inputs)
     expected, expected_stats = reference.forward(q, k, v, mask, None, options)
     compare("output", out, expected, problem.dtype)
     if stats is not None and expected_stats is not None:
-        gradients = kernels.bind_backward(d_out_there, *inputs, scale)(d_out_there, *inputs, out, stats)
         exact = reference.backward(d_out, q, k, v, mask, out.cpu().float(), expected_stats, None, options)
-        for name, gradient, wanted in zip(("dQ", "dK", "dV"), gradients, exact[:3], strict=True):
-            compare(name, gradient, wanted, problem.dtype)
+        # With no workspace this input takes the paths of a long call, which carries its sums between launches.
+        for workspace in (0,) if device.type == "cpu" else (0, WORKSPACE):
+            backward = kernels.bind_backward(d_out_there, *inputs, scale, workspace)
+            gradients = backward(d_out_there, *inputs, out, stats)
+            for name, gradient, wanted in zip(sample.GRADIENTS, gradients, exact, strict=True):
+                if gradient is not None and wanted is not None:
+                    compare(name, gradient, wanted.float(), problem.dtype)
 
 
 def check_at_size(kernels: Kernels, call: Call) -> None:
@@ -42,6 +46,7 @@ def _awkward_input(
     """Ragged tiles, grouped heads, each kind of mask tile and huge scores, as float32 values that `dtype` holds."""
     # The interpreter takes milliseconds a tile. On a GPU, 645 keys go once around the longest pipeline.
     batch, queries, keys = (1, 19, FEW_KEYS + 3) if small else (2, 197, 645 if problem.dim <= 128 else 165)
+    queries = 389 if problem.training and not small else queries  # Enough for several programs to split them.
     keys = 77 if problem.few_keys else keys
     keys = queries if square else keys + -keys % problem.mask_vector
     winner = 100 if 128 < keys < 256 else 200 if keys >= 256 else 3  # Where no kernel starts, if there is room.
@@ -73,6 +78,8 @@ def _awkward_input(
         if problem.mask_by_query_alone:
             bias = bias[..., :1]
             bias[:, :, 2], bias[:, :, 7] = -torch.inf, 0
+            # Summed over a query's keys, the gradient would be nothing but rounding.
+            bias = bias.repeat(1, 1, 1, keys) if problem.mask_grad else bias
         mask = bias > -1 if problem.mask_dtype == torch.bool else bias.to(problem.mask_dtype)
     q, k, v, d_out = (x.to(problem.dtype).float() for x in (q, k, v, d_out))
     return q, k, v, d_out, mask

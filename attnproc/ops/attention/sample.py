@@ -17,6 +17,7 @@ from attnproc_kernels.attention.problem import Kernels, Problem
 # (tokens, elements of one tensor): enough to fill the device.
 _GPU_LIMITS, _CPU_LIMITS = (8192, 2**23), (1024, 2**19)
 _MOST_TOKENS_UNDER_A_FULL_MASK = 1024
+GRADIENTS = ("dQ", "dK", "dV", "the mask's gradient")
 
 
 def _sizes(call: Call) -> tuple[int, int, int, int, int]:
@@ -73,7 +74,7 @@ class Sample:
         """Every pass that the call needs, on these kernels or on chunked math."""
         problem, inputs = self.problem, (self.q, self.k, self.v, self.mask)
         scale = problem.sample_scale
-        options = Options(problem.causal, scale, training=problem.training)
+        options = Options(problem.causal, scale, training=problem.training, mask_grad=problem.mask_grad)
         forward = kernels and kernels.bind_forward(*inputs, scale)
         backward = kernels.bind_backward(self.d_out, *inputs, scale) if kernels and problem.training else None
 
@@ -82,7 +83,7 @@ class Sample:
             if stats is None:
                 return {"output": out}
             saved = (self.d_out, *inputs, out, stats)
-            dq, dk, dv, *_ = backward(*saved) if backward else reference.backward(*saved, None, options)
-            return {"output": out, "dQ": dq, "dK": dk, "dV": dv}
+            gradients = backward(*saved) if backward else reference.backward(*saved, None, options)
+            return {"output": out} | {name: x for name, x in zip(GRADIENTS, gradients, strict=True) if x is not None}
 
         return run

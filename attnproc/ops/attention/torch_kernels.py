@@ -16,7 +16,7 @@ from attnproc.ops.attention import sample, statistics
 from attnproc.ops.attention.arguments import Call, distinct_entries
 from attnproc.ops.attention.sdpa_private import KERNELS, Fused, Inputs
 from attnproc.runtime.choosing import Backend
-from attnproc_kernels.attention.problem import Backward, Forward, Problem, score_unit
+from attnproc_kernels.attention.problem import Backward, Forward, Gradients, Problem, score_unit
 from attnproc_kernels.runtime import cards
 
 _BIAS_ALIGNMENT = 16  # elements, for the efficient kernel
@@ -92,7 +92,7 @@ class TorchKernels:
         return forward
 
     def bind_backward(
-        self, d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float
+        self, d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, workspace: int = 0
     ) -> Backward:
         prepare, like_out, fused_backward = self._bind_inputs(q, k, v, scale), _by_head(d_out), self.fused.backward
         assert fused_backward is not None
@@ -100,13 +100,13 @@ class TorchKernels:
 
         def backward(
             d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, out: Tensor, stats: Tensor
-        ) -> tuple[Tensor, Tensor, Tensor]:
+        ) -> Gradients:
             lse = statistics.to_lse(stats, unit)
             gradients = fused_backward(like_out(d_out), prepare(q, k, v, mask), like_out(out), lse)
             dq, dk, dv = (x.transpose(1, 2) for x in gradients[:3])
             if k.shape[2] != q.shape[2]:
                 dk, dv = (x.unflatten(2, (k.shape[2], -1)).sum(3) for x in (dk, dv))
-            return (dq if scale > 0 else dq * _sign(scale)).contiguous(), dk.contiguous(), dv.contiguous()
+            return (dq if scale > 0 else dq * _sign(scale)).contiguous(), dk.contiguous(), dv.contiguous(), None
 
         return backward
 

@@ -26,11 +26,14 @@ FEW_KEYS = 128
 SM90_MULTIPROCESSORS = 132
 # The most spans of keys that a block-sparse list has room for.
 MOST_SPANS = 1024
+# The bytes that a backward pass may take beyond its results and a float32 dQ.
+WORKSPACE = 256 << 20
 
 Forward = Callable[[Tensor, Tensor, Tensor, Tensor | None], tuple[Tensor, Tensor | None]]
 """(q, k, v, mask) -> (out, stats)"""
-Backward = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor | None, Tensor, Tensor], tuple[Tensor, Tensor, Tensor]]
-"""(d_out, q, k, v, mask, out, stats) -> (dq, dk, dv)"""
+Gradients = tuple[Tensor, Tensor, Tensor, Tensor | None]
+Backward = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor | None, Tensor, Tensor], Gradients]
+"""(d_out, q, k, v, mask, out, stats) -> (dq, dk, dv, d_mask)"""
 
 
 def is_prescaled(scale: float, mask: Tensor | None) -> bool:
@@ -60,9 +63,19 @@ class Problem:
     base_two: bool = False  # bfloat16 with BASE_TWO_SCALE, and no bias
     mask_vector: int = 1  # entries in one load
     mask_by_query_alone: bool = False  # one entry serves all of a query's keys
+    mask_grad: bool = False
 
     @classmethod
-    def of(cls, q: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float, training: bool) -> "Problem":
+    def of(
+        cls,
+        q: Tensor,
+        v: Tensor,
+        mask: Tensor | None,
+        causal: bool,
+        scale: float,
+        training: bool,
+        mask_grad: bool = False,
+    ) -> "Problem":
         return cls(
             dtype=q.dtype,
             dim=q.shape[3],
@@ -77,6 +90,7 @@ class Problem:
             base_two=scale == BASE_TWO_SCALE and not is_prescaled(scale, mask) and q.dtype == torch.bfloat16,
             mask_vector=_mask_vector(mask),
             mask_by_query_alone=mask is not None and varies_along(mask, 2) and not varies_along(mask, 3),
+            mask_grad=mask_grad and mask is not None,
         )
 
     @property
@@ -108,9 +122,14 @@ class Problem:
         return self.mask_dtype not in (None, torch.bool)
 
     @property
+    def wide(self) -> bool:
+        """Whether dK and dV of a useful tile of keys are too large for a block's registers."""
+        return max(self.dim, self.v_dim) > 128
+
+    @property
     def wide_float32(self) -> bool:
         """As in an upcast VAE. Only the smallest tiles of such heads fit a multiprocessor."""
-        return self.dtype == torch.float32 and max(self.dim, self.v_dim) > 128
+        return self.dtype == torch.float32 and self.wide
 
     def readable(self, x: Tensor) -> bool:
         """Whether the kernels can read x where it lies. Anything else is copied first."""
@@ -123,7 +142,8 @@ class Problem:
 
     def __str__(self) -> str:
         dims = f"head dim {self.dim}" + (f" (v: {self.v_dim})" if self.v_dim != self.dim else "")
-        traits = {f"{self.mask_dtype} mask": self.mask_dtype, "causal": self.causal, "training": self.training}
+        mask = f"{'learned ' * self.mask_grad}{self.mask_dtype} mask"
+        traits = {mask: self.mask_dtype, "causal": self.causal, "training": self.training}
         words = [str(self.dtype), dims, *(name for name, present in traits.items() if present)]
         return ", ".join(words).replace("torch.", "")
 
@@ -153,5 +173,5 @@ class Kernels(Protocol):
     def bind_forward(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) -> Forward: ...
 
     def bind_backward(
-        self, d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float
+        self, d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, workspace: int = ...
     ) -> Backward: ...

@@ -96,6 +96,17 @@ class Address:
         self.point_at = functools.partial(setattr, self.parameters[0], "value")
 
 
+class Numbers:
+    """Integer parameters that each launch sets."""
+
+    def __init__(self, count: int) -> None:
+        self.parameters: list[Any] = [c_int32() for _ in range(count)]
+
+    def set_to(self, values: Sequence[int]) -> None:
+        for parameter, value in zip(self.parameters, values, strict=True):
+            parameter.value = value
+
+
 class TensorMap:
     """A TMA descriptor parameter for tensors laid out as `view`. `copy` is the compiler's description of one block."""
 
@@ -136,6 +147,9 @@ class TensorMap:
         self._address = address
 
 
+Argument = Address | Numbers | TensorMap
+
+
 @functools.cache
 def parameter_sizes(compiled: Any) -> list[int]:
     """The size in bytes of each parameter that the kernel's PTX declares."""
@@ -144,9 +158,7 @@ def parameter_sizes(compiled: Any) -> list[int]:
     return [int(bits) // 8 * int(count or 1) for bits, count in found]
 
 
-def pack(
-    compiled: Any, tensors: Sequence[Address | TensorMap | None], numbers: Sequence[tuple[str, float]]
-) -> list[Any]:
+def pack(compiled: Any, tensors: Sequence[Argument | None], numbers: Sequence[tuple[str, float]]) -> list[Any]:
     """The kernel's parameters, checked against its PTX: another calling convention must fail here, not on the GPU."""
     parameters = [parameter for tensor in tensors if tensor for parameter in tensor.parameters]
     parameters += [_NUMBER_TYPES[kind](value) for kind, value in numbers]
@@ -166,12 +178,13 @@ class Launch:
         compiled: Any,
         device: int,
         programs: int,
-        tensors: Sequence[Address | TensorMap | None],
+        tensors: Sequence[Argument | None],
         numbers: Sequence[tuple[str, float]],
     ) -> None:
         self._parameters = pack(compiled, tensors, numbers)
         self._pointers = (c_void_p * len(self._parameters))(*map(ctypes.addressof, self._parameters))
-        self._targets = [(index, tensor.point_at) for index, tensor in enumerate(tensors) if tensor]
+        self._targets = [(i, each.point_at) for i, each in enumerate(tensors) if isinstance(each, Address | TensorMap)]
+        self._numbers = [(i, each.set_to) for i, each in enumerate(tensors) if isinstance(each, Numbers)]
         threads = 32 * compiled.metadata.num_warps
         self._shape = (load(compiled, device), programs, 1, 1, threads, 1, 1, compiled.metadata.shared)
         self._device, self._context, self._cuda = device, _context(device), library()
@@ -185,6 +198,8 @@ class Launch:
             try:
                 for index, point_at in self._targets:
                     point_at(tensors[index].data_ptr())
+                for index, set_to in self._numbers:
+                    set_to(tensors[index])
                 _check(cuda.cuLaunchKernel(*self._shape, stream, self._pointers, None))
             finally:
                 cuda.cuCtxPopCurrent_v2(None)

@@ -14,12 +14,12 @@ from attnproc_kernels.runtime.locks import lock_for
 INTERPRETING: bool = triton.knobs.runtime.interpret
 
 
-def interpret(kernel: Any, programs: int, params: Any, config: Any, *tensors: Tensor | None) -> None:
+def interpret(kernel: Any, programs: int, params: Any, config: Any, *tensors: Any) -> None:
     import numpy
 
     # The interpreter keeps its state in globals, and numpy warns of the infinities that masking relies on.
     with lock_for(__name__), numpy.errstate(all="ignore"):
-        kernel[(programs,)](*(x if x is None else x.detach() for x in tensors), params, config)
+        kernel[(programs,)](*(x.detach() if isinstance(x, Tensor) else x for x in tensors), params, config)
 
 
 def _python_range(*bounds: Any, **_: Any) -> range:

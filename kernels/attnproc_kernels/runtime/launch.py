@@ -5,7 +5,8 @@ Here a variant states its types once, so it compiles once, with or without a GPU
 
     def kernel(tensor, tensor, ..., params, C: tl.constexpr)
 
-where `params` is a NamedTuple of run-time numbers, nested at will, and C is a frozen dataclass.
+where `params` is a NamedTuple of run-time numbers, nested at will, and C is a frozen dataclass. Numbers that differ
+from one launch to the next go among the tensors, as `Integers`.
 """
 
 import dataclasses
@@ -104,11 +105,22 @@ class Descriptor:
 
 
 @dataclass(frozen=True)
+class Integers:
+    """An argument that is a NamedTuple of ints."""
+
+    kind: Any
+
+    @property
+    def triton_type(self) -> Any:
+        return _triton_type(self.kind)
+
+
+@dataclass(frozen=True)
 class Variant:
     """One compilation of a kernel. A tensor that is None here is the constant None in the kernel."""
 
     kernel: Any
-    tensors: tuple[Pointer | Descriptor | None, ...]
+    tensors: tuple[Pointer | Descriptor | Integers | None, ...]
     params: type
     config: Any
     vector: int = 1
@@ -228,12 +240,13 @@ def _bind_through_driver(
 ) -> Callable[..., None]:
     compiled = variant.compile(target)
     copies = iter(getattr(compiled.metadata, "tensordesc_meta", None) or ())
-    tensors = [
-        cuda_driver.TensorMap(next(views), next(copies))
-        if isinstance(tensor, Descriptor)
-        else (None if tensor is None else cuda_driver.Address())
-        for tensor in variant.tensors
-    ]
+
+    def argument(tensor: Pointer | Descriptor | Integers) -> cuda_driver.Argument:
+        if isinstance(tensor, Descriptor):
+            return cuda_driver.TensorMap(next(views), next(copies))
+        return cuda_driver.Address() if isinstance(tensor, Pointer) else cuda_driver.Numbers(len(tensor.kind._fields))
+
+    tensors = [tensor and argument(tensor) for tensor in variant.tensors]
     numbers = [
         (_SCALAR_TYPES[kind], functools.reduce(tuple.__getitem__, path, params))
         for path, kind in _fields(variant.params)

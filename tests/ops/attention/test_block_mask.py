@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.nn.functional import pad
 
-from attnproc_kernels.attention.common import block_mask
+from attnproc_kernels.attention.common import block_mask, packing
 from attnproc_kernels.attention.common.mask import MaskKind
 from attnproc_kernels.attention.common.params import Inputs, MaskShape
 from attnproc_kernels.attention.problem import Problem
@@ -19,7 +19,7 @@ def pack(mask, tiles, keys=None):
     """(entries, levels, lists) of a mask that has so many tiles."""
     q, k = (torch.empty(1, n, 1, 8, device=DEVICE) for n in (mask.shape[2], keys or mask.shape[3]))
     kind = MaskKind.of(Problem.of(q, k, mask, False, 1.0, False), packs=True)
-    packed, *lists = block_mask.bind(kind, Inputs(q, k, k, mask, 1.0))(mask)
+    packed, *lists = packing.bind(kind, Inputs(q, k, k, mask, 1.0))(mask)
     return packed[:-tiles], packed[-tiles:], [read(row) for each in lists for row in each.tolist()]
 
 

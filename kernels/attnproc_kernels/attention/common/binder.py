@@ -3,7 +3,7 @@
 The binder allocates the results and packs the mask. A family supplies only its launches, which take
 
     forward    q, k, v, out, stats, mask, [lists, routes, grid]
-    backward   q, k, v, d_out, out, stats, dq, dk, dv, mask
+    backward   q, k, v, d_out, out, stats, dq, dk, dv, d_mask, mask, [lists]
 """
 
 from collections.abc import Callable, Mapping
@@ -12,10 +12,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from attnproc_kernels.attention.common import block_mask
+from attnproc_kernels.attention.common import packing
 from attnproc_kernels.attention.common.mask import MaskKind
 from attnproc_kernels.attention.common.params import Inputs
-from attnproc_kernels.attention.problem import Backward, Forward, Problem
+from attnproc_kernels.attention.problem import WORKSPACE, Backward, Forward, Gradients, Problem
 from attnproc_kernels.runtime.launch import Variant, allocator
 
 Launch = Callable[..., None]
@@ -38,12 +38,12 @@ class Binder:
         """All that a call can launch."""
         found: dict[str, Variant] = {}
         for each in filter(None, (self.forward, self.backward)):
-            found |= {**each.variants, **block_mask.variants(each.mask)}
+            found |= {**each.variants, **packing.variants(each.mask)}
         return found
 
     def bind_forward(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) -> Forward:
         inputs, (batch, queries, heads, _), training = Inputs(q, k, v, mask, scale), q.shape, self.problem.training
-        launch, pack = self.forward.bind(inputs), block_mask.bind(self.forward.mask, inputs)
+        launch, pack = self.forward.bind(inputs), packing.bind(self.forward.mask, inputs)
         new_out = allocator(q, (batch, queries, heads, v.shape[3]))
 
         def forward(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
@@ -55,17 +55,25 @@ class Binder:
         return forward
 
     def bind_backward(
-        self, d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float
+        self,
+        d_out: Tensor,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        mask: Tensor | None,
+        scale: float,
+        workspace: int = WORKSPACE,
     ) -> Backward:
         assert self.backward is not None, "a problem that trains gets both passes"
-        inputs = Inputs(q, k, v, mask, scale, d_out)
-        launch, pack = self.backward.bind(inputs), block_mask.bind(self.backward.mask, inputs)
+        inputs, mask_grad = Inputs(q, k, v, mask, scale, d_out, workspace), self.problem.mask_grad
+        launch, pack = self.backward.bind(inputs), packing.bind(self.backward.mask, inputs)
 
         def backward(
             d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, out: Tensor, stats: Tensor
-        ) -> tuple[Tensor, Tensor, Tensor]:
+        ) -> Gradients:
             dq, dk, dv = q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
-            launch(q, k, v, d_out, out, stats, dq, dk, dv, *pack(mask))
-            return dq, dk, dv
+            d_mask = mask.new_empty(mask.shape) if mask is not None and mask_grad else None
+            launch(q, k, v, d_out, out, stats, dq, dk, dv, d_mask, *pack(mask))
+            return dq, dk, dv, d_mask
 
         return backward

@@ -8,40 +8,59 @@ for all queries, and each strip into tiles of TILE keys. Keys past the end count
     levels   [planes, strips, tiles]: the word or the bias that all of a tile's entries have. So a full tile of bits has
              -1 and an empty one 0. A partial tile has any other word, or a bias of NaN
 
-Where `MaskKind.listed`, each strip also gets a block-sparse list that leaves out its empty tiles. `mask_gluon` reads
-all of this.
+Where `MaskKind.listed`, each strip also gets a block-sparse list that leaves out its empty tiles. Where it is
+`transposed`, the packer and the readers are told that the keys are the queries, and the other way round. `packing`
+launches these kernels, and `mask_gluon` reads their results.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from attnproc_kernels.attention.common import block_sparse
-from attnproc_kernels.attention.common.mask import MaskKind
-from attnproc_kernels.attention.common.params import Inputs, Params
+from attnproc_kernels.attention.common.params import MaskShape
 from attnproc_kernels.attention.problem import MOST_SPANS
 from attnproc_kernels.runtime.interpreter import loop
-from attnproc_kernels.runtime.launch import Pointer, Variant
 
 TILE = tl.constexpr(128)
 TILE_BITS = tl.constexpr(TILE.value.bit_length() - 1)
 WORDS = tl.constexpr(TILE.value // 32)
 
-Pack = Callable[[Any], tuple[Tensor | None, ...]]
-"""From a call's mask to what its kernel takes: the mask or its buffer, and then the lists if there are any."""
-
 
 @dataclass(frozen=True)
-class _Config:
+class Config:
     rows: int  # of a strip
     biased: bool
     by_head: bool
+    transposed: bool
     most_spans: int = MOST_SPANS
+
+
+class Extent(NamedTuple):
+    """The fields of `Params` that a reader of the buffer needs."""
+
+    heads: tl.tensor
+    queries: tl.tensor
+    keys: tl.tensor
+    mask_shape: MaskShape
+    scale: tl.tensor
+
+
+@triton.jit
+def extent_of(params, C: tl.constexpr):
+    shape = params.mask_shape
+    if C.mask.transposed:
+        return Extent(params.heads, params.keys, params.queries, MaskShape(shape.batch, shape.heads, params.keys), params.scale)
+    else:
+        return Extent(params.heads, params.queries, params.keys, shape, params.scale)
+
+
+@triton.jit
+def plane_of(tile, params, C: tl.constexpr):
+    sample = tl.where(params.mask_shape.batch > 1, tile.batch, 0)
+    return sample * params.heads + tile.head if C.mask.by_head else sample
 
 
 @triton.jit
@@ -69,6 +88,21 @@ def _common_value(entries, otherwise):
 
 
 @triton.jit
+def _load_tile(mask, first_row, first_key, params, C: tl.constexpr):
+    """Row after row, in one dimension. In two, with neither stride known, Triton would lay a warp across the rows."""
+    index = tl.arange(0, C.rows * TILE)
+    rows, columns = (index % TILE, index // TILE) if C.transposed else (index // TILE, index % TILE)
+    if C.biased:
+        # Of 32 columns of a product, a thread holds 2 in every 8. Stored side by side, they take it one load.
+        columns = columns & ~30 | columns << 2 & 24 | columns >> 2 & 6
+    # The last row is repeated past the end, where other values would make a tile partial.
+    rows, keys = tl.minimum(first_row + rows, params.mask_shape.queries - 1), first_key + columns
+    pointers = mask + rows * params.mask.query + keys * params.mask.key
+    entries = tl.load(pointers, keys < params.keys, float("-inf") if C.biased else 0)
+    return entries.reshape([TILE, TILE]).trans().reshape([TILE * TILE]) if C.transposed else entries
+
+
+@triton.jit
 def pack_tiles(mask, packed, params, C: tl.constexpr):
     shape = params.mask_shape
     # A key mask's launch is all latency, and each division by a number that is not constant adds to that.
@@ -76,24 +110,17 @@ def pack_tiles(mask, packed, params, C: tl.constexpr):
     tiles = count_tiles(params.keys)
     tile, first_row = tl.program_id(0) % tiles, tl.program_id(0) // tiles % strips * C.rows
     plane = tl.program_id(0) // tiles // strips
-    # In one dimension. In two, with neither stride known, Triton would lay a warp across the rows.
-    index = tl.arange(0, C.rows * TILE)
-    # The last row is repeated past the end, where other values would make a tile partial.
-    rows, columns = tl.minimum(first_row + index // TILE, shape.queries - 1), index % TILE
     mask += plane // heads * params.mask.batch + plane % heads * params.mask.head
-    mask += rows * params.mask.query
-    plane = plane.to(tl.int64)
+    plane, index = plane.to(tl.int64), tl.arange(0, C.rows * TILE)
+    rows, columns = tl.minimum(first_row + index // TILE, shape.queries - 1), index % TILE
 
     if C.biased:
-        # Of 32 columns of a product, a thread holds 2 in every 8. Stored side by side, they take it one load.
-        keys = tile * TILE + (columns & ~30 | columns << 2 & 24 | columns >> 2 & 6)
-        biases = tl.load(mask + keys * params.mask.key, keys < params.keys, float("-inf"))
+        biases = _load_tile(mask, first_row, tile * TILE, params, C)
         level = _common_value(biases.to(tl.float32), float("nan"))
         if level != level:
             tl.store(packed + ((plane * shape.queries + rows) * tiles + tile) * TILE + columns, biases)
     else:
-        keys = tile * TILE + columns
-        bits = tl.load(mask + keys * params.mask.key, keys < params.keys, 0).to(tl.int32) << (columns & 31)
+        bits = _load_tile(mask, first_row, tile * TILE, params, C).to(tl.int32) << (columns & 31)
         words, index = tl.sum(bits.reshape([C.rows * WORDS, 32]), 1), tl.arange(0, C.rows * WORDS)
         level, rows = _common_value(words, 1), first_row + index // WORDS
         entries = packed + ((plane * shape.queries + rows) * tiles + tile) * WORDS
@@ -117,47 +144,3 @@ def list_tiles(packed, lists, params, C: tl.constexpr):
     last, span = tl.max(tl.where(is_seen, spans, 0)), tiles_a_span * TILE
     keys = tl.minimum(params.keys, (last + 1) * span)
     block_sparse.write(lists, tl.program_id(0), is_seen | (spans == last), keys, span)
-
-
-def pointer(kind: MaskKind) -> Pointer | None:
-    """The type of a kernel's `mask` argument."""
-    if kind.dtype is None:
-        return None
-    if not kind.packed:
-        return Pointer(kind.dtype, kind.vector)
-    dtype = kind.dtype if kind.biased else torch.int32
-    return Pointer(dtype, 16 // dtype.itemsize)
-
-
-def variants(kind: MaskKind) -> dict[str, Variant]:
-    if kind.dtype is None or not kind.packed:
-        return {}
-    rows, warps = (TILE.value, 16) if kind.by_query else (1, 1)
-    config = _Config(rows, kind.biased, kind.by_head)
-    found = {"pack": Variant(pack_tiles, (Pointer(kind.dtype), pointer(kind)), Params, config, warps=warps)}
-    if kind.listed:
-        found["list"] = Variant(list_tiles, (pointer(kind), block_sparse.LISTS), Params, config)
-    return found
-
-
-def bind(kind: MaskKind, inputs: Inputs) -> Pack:
-    if not (kernels := variants(kind)):
-        return lambda mask: (mask,)
-    params, device = Params.of(inputs, TILE.value, TILE.value), inputs.q.device
-    (batch, heads, rows), tiles = params.mask_shape, triton.cdiv(params.keys, TILE.value)
-    strips = batch * heads * triton.cdiv(rows, TILE.value)
-    launch_pack = kernels["pack"].bind(device, strips * tiles, params)
-    launch_list = kernels["list"].bind(device, strips, params) if kind.listed else None
-    dtype, per_tile = (kind.dtype, TILE.value) if kind.biased else (torch.int32, WORDS.value)
-    size = (batch * heads * rows * per_tile + strips) * tiles
-
-    def pack(mask: Tensor) -> tuple[Tensor, ...]:
-        packed = mask.new_empty(size, dtype=dtype)
-        launch_pack(mask, packed)
-        if launch_list is None:
-            return (packed,)
-        lists = mask.new_empty((strips, block_sparse.LIST_LENGTH.value), dtype=torch.int32)
-        launch_list(packed, lists)
-        return packed, lists
-
-    return pack

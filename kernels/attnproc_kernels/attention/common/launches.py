@@ -1,66 +1,128 @@
-"""The passes of any family that gives each tile a program of its own. Its three kernels take
+"""The passes of any family that gives each tile a program of its own.
 
-    forward   q, k, v, out, stats, mask
-    dq        q, k, v, mask, d_out, stats, deltas, out, dq
-    dkv       q, k, v, mask, d_out, stats, deltas, dk, dv
-
-The dQ launch goes first, and leaves each query's delta for the other.
+Its backward pass stores dS. After the deltas, each of its `panels` runs the family's stages in order. A stage's kernel
+names the tensors that it takes, out of those in `backward_tensors`.
 """
 
+from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Literal
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from triton import cdiv
+from triton import cdiv, next_power_of_2
 
-from attnproc_kernels.attention.common import block_mask, split_q
+from attnproc_kernels.attention.common import packing, panel_sizes, split_q
 from attnproc_kernels.attention.common.binder import Launch, Pass
+from attnproc_kernels.attention.common.deltas import negated_deltas
 from attnproc_kernels.attention.common.mask import MaskKind
+from attnproc_kernels.attention.common.panel_sizes import Grid, Workspace
+from attnproc_kernels.attention.common.panels import Origin
 from attnproc_kernels.attention.common.params import Inputs, Params
 from attnproc_kernels.attention.problem import Problem
-from attnproc_kernels.runtime.launch import Card, Pointer, Variant
+from attnproc_kernels.runtime.launch import Card, Integers, Pointer, Variant
 
-Kernel = Literal["forward", "dq", "dkv"]
-
-
-def tensors(kernel: Kernel, problem: Problem, kind: MaskKind) -> tuple[Pointer | None, ...]:
-    tokens, rows, mask = Pointer(problem.dtype, problem.vector), Pointer(torch.float32), block_mask.pointer(kind)
-    if kernel == "forward":
-        return tokens, tokens, tokens, tokens, rows if problem.training else None, mask
-    last_two = split_q.PARTIALS if kernel == "dkv" and problem.few_keys else tokens
-    return tokens, tokens, tokens, mask, tokens, rows, rows, last_two, last_two
+_GIVEN = ("q", "k", "v", "d_out", "out", "stats", "dq", "dk", "dv", "d_mask", "mask")
 
 
-def bind_by_query_tile(variant: Variant, inputs: Inputs) -> Launch:
-    params = Params.of(inputs, variant.config.tile_m, variant.config.tile_n)
-    return variant.bind(inputs.q.device, params.m_tiles, params)
+class Stage(NamedTuple):
+    variant: Variant
+    bind: Callable[[Variant, Inputs, Params], Launch]
 
 
-def bind_by_key_tile(variant: Variant, inputs: Inputs, problem: Problem, card: Card) -> Launch:
-    params = Params.of(inputs, variant.config.tile_m, variant.config.tile_n)
-    if not problem.few_keys:
-        return variant.bind(inputs.q.device, params.n_tiles, params)
-    splits = split_q.count(card, params.n_tiles, cdiv(params.queries, variant.config.tile_m))
-    launch = variant.bind(inputs.q.device, splits * params.n_tiles, params._replace(splits=splits))
-    return split_q.bind(launch, splits, inputs)
+def forward_tensors(problem: Problem, kind: MaskKind) -> tuple[Pointer | None, ...]:
+    """q, k, v, out, stats, mask"""
+    tokens = Pointer(problem.dtype, problem.vector)
+    return tokens, tokens, tokens, tokens, Pointer(torch.float32) if problem.training else None, packing.pointer(kind)
+
+
+def backward_tensors(kernel: Any, problem: Problem, kind: MaskKind) -> tuple[Pointer | Integers | None, ...]:
+    types = {
+        **dict.fromkeys(("q", "k", "v", "d_out", "out", "dq", "dk", "dv"), Pointer(problem.dtype, problem.vector)),
+        **dict.fromkeys(("stats", "less_deltas", "d_mask_sums"), Pointer(torch.float32)),
+        **dict.fromkeys(("dq_sums", "dk_sums", "dv_sums"), split_q.SUMS),
+        **dict.fromkeys(("ds", "p"), Pointer(problem.dtype, 16 // problem.dtype.itemsize)),
+        "mask": packing.pointer(kind),
+        "d_mask": kind.dtype and Pointer(kind.dtype),
+        "origin": Integers(Origin),
+    }
+    return itemgetter(*_tensor_names(kernel))(types)
 
 
 def forward_pass(variant: Variant) -> Pass:
-    return Pass({"forward": variant}, variant.config.mask, partial(bind_by_query_tile, variant))
-
-
-def backward_pass(for_dq: Variant, for_dkv: Variant, problem: Problem, card: Card) -> Pass:
     def bind(inputs: Inputs) -> Launch:
-        launch_dq, launch_dkv = bind_by_query_tile(for_dq, inputs), bind_by_key_tile(for_dkv, inputs, problem, card)
+        params = Params.of(inputs, variant.config.tile_m, variant.config.tile_n)
+        return variant.bind(inputs.q.device, params.m_tiles, params)
 
-        def launch(*tensors: Tensor) -> None:
-            q, k, v, d_out, out, stats, dq, dk, dv, mask = tensors
-            shared = q, k, v, mask, d_out, stats, stats.new_empty(stats.shape[1:])
-            launch_dq(*shared, out, dq)
-            launch_dkv(*shared, dk, dv)
+    return Pass({"forward": variant}, variant.config.mask, bind)
 
-        return launch
 
-    combining = {"combine": split_q.variant(problem.dtype)} if problem.few_keys else {}
-    return Pass({"dq": for_dq, "dkv": for_dkv} | combining, for_dq.config.mask, bind)
+def backward_pass(stages: Mapping[str, Stage], grid: Grid, problem: Problem, card: Card) -> Pass:
+    kind, rows = next(iter(stages.values())).variant.config.mask, max(4096 // next_power_of_2(problem.v_dim), 16)
+    tensors = backward_tensors(negated_deltas, problem, kind)
+    variants = {"deltas": Variant(negated_deltas, tensors, Params, (rows, problem.v_dim), problem.vector)}
+    variants |= {name: stage.variant for name, stage in stages.items()}
+    if not grid.stores_p:
+        variants["combine"] = split_q.variant(problem)
+    return Pass(variants, kind, partial(_bind_backward, variants, stages, grid, problem, card))
+
+
+def resident_programs(variant: Variant, problem: Problem) -> int:
+    """On one multiprocessor. A main loop takes all 255 registers, but over few keys it has smaller tiles."""
+    return 8 // variant.warps + problem.few_keys
+
+
+def key_tiles(params: Params, tile: int) -> int:
+    """In a panel, as `panels.locate_keys` counts them."""
+    return params.splits * params.panel.kv_heads * cdiv(params.panel.keys, tile)
+
+
+def query_tiles(params: Params, tile: int) -> int:
+    return params.panel.kv_heads * (params.heads // params.kv_heads) * cdiv(params.panel.queries, tile)
+
+
+def by_key_tile(variant: Variant, inputs: Inputs, params: Params) -> Launch:
+    return variant.bind(inputs.q.device, key_tiles(params, variant.config.tile_n), params)
+
+
+def by_query_tile(variant: Variant, inputs: Inputs, params: Params) -> Launch:
+    return variant.bind(inputs.q.device, query_tiles(params, variant.config.tile_m), params)
+
+
+def _tensor_names(kernel: Any) -> list[str]:
+    return kernel.arg_names[:-2]
+
+
+def _bind_backward(
+    variants: Mapping[str, Variant], stages: Mapping[str, Stage], grid: Grid, problem: Problem, card: Card, inputs: Inputs
+) -> Launch:
+    params = Params.of(inputs, grid.tile_m, grid.tile_n)
+    delta_tiles = query_tiles(params, variants["deltas"].config[0])
+    params = panel_sizes.choose(params, problem, grid, card.multiprocessors, inputs.workspace)
+    origins, sizes = list(panel_sizes.origins(params)), Workspace.of(params, problem)._asdict()
+    scores = sizes.pop("scores")
+    if problem.mask_grad and inputs.mask is not None:
+        is_summed = inputs.mask.shape != (params.batch, params.heads, params.queries, params.keys)
+        sizes["d_mask_sums"] = inputs.mask.numel() if is_summed and len(origins) > 1 else 0
+
+    deltas = variants["deltas"].bind(inputs.q.device, delta_tiles, params)
+    launches = [(bind(each, inputs, params), itemgetter(*_tensor_names(each.kernel))) for each, bind in stages.values()]
+    combine = split_q.bind(variants["combine"], params.splits, inputs.k) if params.splits > 1 else None
+
+    def launch(*given: Tensor) -> None:
+        tensors: dict[str, Any] = dict(zip(_GIVEN, given, strict=True))
+        q, _, _, d_out, out, stats, _, dk, dv, *_ = given
+        less_deltas = tensors["less_deltas"] = stats.new_empty(stats.shape[1:])
+        deltas(d_out, out, less_deltas)
+        for name, size in sizes.items():
+            tensors[name] = stats.new_empty(size) if size else less_deltas  # Any address serves where none is used.
+        tensors["ds"] = q.new_empty(scores)
+        tensors["p"] = q.new_empty(scores) if grid.stores_p else tensors["ds"]
+        for tensors["origin"] in origins:
+            for stage, its_tensors in launches:
+                stage(*its_tensors(tensors))
+        if combine:
+            combine(tensors["dk_sums"], tensors["dv_sums"], dk, dv)
+
+    return launch

@@ -29,10 +29,11 @@ class MaskKind:
     by_query: bool
     by_key: bool
     packed: bool
+    key_lists: bool  # whether a packed mask serves a kernel that holds keys, and skips empty tiles
     vector: int  # entries in one load, where the tensor is read in place
 
     @classmethod
-    def of(cls, problem: Problem, packs: bool) -> "MaskKind":
+    def of(cls, problem: Problem, packs: bool, key_lists: bool = False) -> "MaskKind":
         """`packs` is a family's preference. A mask with one entry for each query has nothing to pack."""
         by_key = problem.mask_dtype is not None and not problem.mask_by_query_alone
         return cls(
@@ -43,6 +44,7 @@ class MaskKind:
             by_query=problem.mask_by_query,
             by_key=by_key,
             packed=packs and by_key,
+            key_lists=key_lists and by_key,
             vector=1 if packs else problem.mask_vector,
         )
 
@@ -61,7 +63,12 @@ class MaskKind:
     @property
     def listed(self) -> bool:
         """Whether each tile of queries gets a block-sparse list. A mask that is the same for all hides few tiles."""
-        return self.packed and self.by_query
+        return self.packed and self.by_query and not self.key_lists
+
+    @property
+    def transposed(self) -> bool:
+        """Whether the packed mask has a row for each key."""
+        return self.key_lists and self.by_query
 
 
 @triton.jit
@@ -83,14 +90,27 @@ def queries_seeing(key, params, C: tl.constexpr):
 
 
 @triton.jit
-def apply_band(scores, queries, keys, params, C: tl.constexpr):
-    """-inf outside each query's band, and past the last key."""
+def _is_seen(queries, keys, params, C: tl.constexpr):
     is_seen = keys < params.keys
     if C.mask.banded:
         first, last = keys_seen_by(queries, params, C)
         # Unsigned, so that it compiles to nothing where the band starts at 0.
         is_seen &= (tl.cast(first, tl.uint32) <= keys.to(tl.uint32)) & (keys <= last)
-    return tl.where(is_seen, scores, float("-inf"))
+    return is_seen
+
+
+@triton.jit
+def apply_band(scores, queries, keys, params, C: tl.constexpr):
+    """-inf outside each query's band, and past the last key."""
+    return tl.where(_is_seen(queries, keys, params, C), scores, float("-inf"))
+
+
+@triton.jit
+def zero_outside_band(stored, queries, keys, params, C: tl.constexpr):
+    """For P or dS from a workspace, where a tile that was skipped holds anything."""
+    if C.mask.banded:
+        stored = tl.where(_is_seen(queries, keys, params, C), stored, 0.0)
+    return stored
 
 
 @triton.jit

@@ -7,7 +7,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from attnproc_kernels.attention.common import mask as masks
-from attnproc_kernels.attention.common.block_mask import TILE, TILE_BITS, count_tiles, levels_of, row_length
+from attnproc_kernels.attention.common.block_mask import TILE, TILE_BITS, count_tiles, levels_of, plane_of, row_length
 from attnproc_kernels.attention.common.block_range import is_inner
 
 
@@ -29,21 +29,16 @@ def apply_band(scores, blocks, query, key, params, C: gl.constexpr, TRANSPOSED: 
 
 
 @gluon.jit
-def apply_in_place(scores, mask, tile, key, params, C: gl.constexpr):
-    queries, keys = _indices(tile.first, scores, 0), _indices(key, scores, 1)
+def apply_in_place(scores, mask, tile, key, params, C: gl.constexpr, TRANSPOSED: gl.constexpr = False):
+    QUERY_AXIS: gl.constexpr = 1 if TRANSPOSED else 0
+    queries, keys = _indices(tile.first, scores, QUERY_AXIS), _indices(key, scores, 1 - QUERY_AXIS)
     return masks.apply_in_place(scores, mask, tile.batch, tile.head, queries, keys, params, C)
-
-
-@gluon.jit
-def _plane(tile, params, C: gl.constexpr):
-    sample = gl.where(params.mask_shape.batch > 1, tile.batch, 0)
-    return sample * params.heads + tile.head if C.mask.by_head else sample
 
 
 @gluon.jit
 def strip_of(tile, params, C: gl.constexpr):
     """Counted through all planes. It is also the index of the tile's block-sparse list."""
-    plane = _plane(tile, params, C)
+    plane = plane_of(tile, params, C)
     return plane * count_tiles(params.queries) + (tile.first >> TILE_BITS) if C.mask.by_query else plane
 
 
@@ -56,7 +51,7 @@ def load_level(packed, strip, key, params, C: gl.constexpr):
 @gluon.jit
 def _rows(tile, params, C: gl.constexpr, like=None):
     """The mask's row for each row of `like`, counted through all planes. One number, if all queries have the same."""
-    row = _plane(tile, params, C)
+    row = plane_of(tile, params, C)
     if C.mask.by_query:
         row = row * params.queries + gl.minimum(_indices(tile.first, like, 0), params.queries - 1)
     return row.to(gl.int64)
@@ -85,7 +80,7 @@ def _load_biases(scores, packed, tile, key, params, C: gl.constexpr):
     in_eights = gl.zeros(scores.shape, gl.int32, gl.DotOperandLayout(0, scores.type.layout, 8))
     # In whole tiles, which tells the compiler that the entries are aligned.
     tiles_before = _rows(tile, params, C, in_eights) * count_tiles(params.keys) + (key >> TILE_BITS)
-    within = key // C.tile_n % (TILE // C.tile_n) * C.tile_n
+    within = key // scores.shape[1] % (TILE // scores.shape[1]) * scores.shape[1]
     x = gl.load(packed + tiles_before * TILE + within + _indices(0, in_eights, 1))
     # Back into the keys' order, which moves nothing: the packer has stored them in the threads'.
     x = x.reshape([x.shape[0], x.shape[1] // 32, 4, 4, 2]).permute((0, 1, 3, 2, 4)).reshape(x.shape)
@@ -138,3 +133,11 @@ def apply_partial(scores, packed, blocks, tile, key, params, C: gl.constexpr):
 def is_kept(packed, tile, keys, params, C: gl.constexpr):
     """Whether a key mask keeps each of `keys`, which must not lie past its last tile."""
     return (gl.load(_words(packed, tile, keys, params, C)) >> (keys & 31)) & 1 != 0
+
+
+@gluon.jit
+def biases_of(packed, level, tile, keys, params, C: gl.constexpr):
+    """What a key bias adds to each of `keys`, which lie in one tile of that `level`."""
+    places = keys & ~30 | keys << 2 & 24 | keys >> 2 & 6
+    biases = gl.load(packed + _rows(tile, params, C) * row_length(params, True) + places, level != level)
+    return gl.where(level != level, biases, level).to(gl.float32)

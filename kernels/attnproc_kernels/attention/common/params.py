@@ -7,7 +7,7 @@ from torch import Tensor
 from triton import cdiv
 
 from attnproc_kernels.attention.common.mask import MaskKind
-from attnproc_kernels.attention.problem import LOG2_E, Problem, mask_stride, score_unit, varies_along
+from attnproc_kernels.attention.problem import LOG2_E, WORKSPACE, Problem, mask_stride, score_unit, varies_along
 from attnproc_kernels.runtime.launch import Offset, Strides
 
 ConfigT = TypeVar("ConfigT", bound="Config")
@@ -26,8 +26,8 @@ class Config:
     route: int = 0  # under a tolerance, that of the heads which this launch computes
 
     @classmethod
-    def of(cls: type[ConfigT], problem: Problem, packs_mask: bool, **fields: Any) -> ConfigT:
-        mask = MaskKind.of(problem, packs_mask)
+    def of(cls: type[ConfigT], problem: Problem, packs_mask: bool, key_lists: bool = False, **fields: Any) -> ConfigT:
+        mask = MaskKind.of(problem, packs_mask, key_lists)
         return cls(dim=problem.dim, v_dim=problem.v_dim, mask=mask, max_offset=problem.max_offset, **fields)
 
 
@@ -40,6 +40,7 @@ class Inputs(NamedTuple):
     mask: Tensor | None
     scale: float
     d_out: Tensor | None = None
+    workspace: int = WORKSPACE
 
 
 class MaskStrides(NamedTuple):
@@ -63,6 +64,14 @@ class MaskShape(NamedTuple):
         return cls(*(mask.shape[axis] if mask is not None and varies_along(mask, axis) else 1 for axis in range(3)))
 
 
+class Panel(NamedTuple):
+    """The size of the part of a call that a backward pass works on at one time."""
+
+    kv_heads: int  # counted through the batch
+    keys: int
+    queries: int
+
+
 class Params(NamedTuple):
     """Results are contiguous, so they need no strides. The compiler drops whatever a kernel does not read."""
 
@@ -79,13 +88,14 @@ class Params(NamedTuple):
     splits: int  # the programs that share a tile of keys, as `split_q` describes
     m_tiles: int  # the tiles of queries in all heads
     n_tiles: int  # the tiles of keys in all key heads
+    panel: Panel
     scale: float
     scale_log2: float  # what a score is multiplied by inside exp2
     mask_shape: MaskShape
 
     @classmethod
     def of(cls, inputs: Inputs, tile_m: int, tile_n: int) -> "Params":
-        q, k, v, mask, scale, d_out = inputs
+        q, k, v, mask, scale, d_out, _ = inputs
         (batch, queries, heads, _), (_, keys, kv_heads, _) = q.shape, k.shape
         return cls(
             q=Strides.of(q),
@@ -101,6 +111,7 @@ class Params(NamedTuple):
             splits=1,
             m_tiles=batch * heads * cdiv(queries, tile_m),
             n_tiles=batch * kv_heads * cdiv(keys, tile_n),
+            panel=Panel(batch * kv_heads, keys, queries),
             scale=scale,
             scale_log2=score_unit(scale, mask) * LOG2_E,
             mask_shape=MaskShape.of(mask),

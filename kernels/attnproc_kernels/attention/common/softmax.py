@@ -39,9 +39,3 @@ def normalisers(row_sum, MAX_OFFSET: tl.constexpr = 0.0):
 def recompute_p(scores, row_ref, log_sum, scale_log2):
     """P, as the forward pass normalised it."""
     return tl.exp2(tl.fma(scores - row_ref, scale_log2, -log_sum))
-
-
-@triton.jit
-def score_gradients(p, dp, delta):
-    """dS = P * (dP - delta), where dP = dO V^T and delta = rowsum(dO * O)."""
-    return p * (dp - delta)

@@ -1,6 +1,6 @@
 """Few keys make too few programs for dK and dV to fill a card. Several then share a key tile, and split its queries.
 
-Each split leaves float32 partial sums, and a last launch adds them in a fixed order.
+Each split leaves float32 sums, [splits, batch x kv_heads, keys, dim], and a last launch adds them in a fixed order.
 """
 
 from collections.abc import Callable
@@ -10,66 +10,74 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton import cdiv
 
-from attnproc_kernels.attention.common.params import Inputs
+from attnproc_kernels.attention.problem import Problem
 from attnproc_kernels.runtime.interpreter import loop
-from attnproc_kernels.runtime.launch import Card, Offset, Pointer, Variant
+from attnproc_kernels.runtime.launch import Pointer, Variant
 
-PARTIALS = Pointer(torch.float32, 4)
-"""dK or dV as a kernel leaves it: [splits, batch, keys, kv_heads, dim]."""
-_BLOCK = 512
+SUMS = Pointer(torch.float32, 4)
+_BLOCK = tl.constexpr(512)
+# What it costs to start and end a program, and to add up the splits, in the queries that take as long.
+_PROGRAM_COST, _COMBINING_COST = 96, 256
 
 
 class _Sizes(NamedTuple):
     splits: int
-    dk: Offset
-    dv: Offset
+    batch: int
+    kv_heads: int
+    keys: int
+
+
+def count(n_tiles: int, queries: int, step: int, slots: int) -> int:
+    """The number that ends soonest, where the card runs `slots` programs at once, and each takes `step` queries."""
+
+    def cost(splits: int) -> int:
+        share = cdiv(queries, splits * step) * step
+        return cdiv(n_tiles * splits, slots) * (share + _PROGRAM_COST) + _COMBINING_COST * (splits > 1)
+
+    return min(range(1, max(3 * slots // n_tiles, 1) + 1), key=cost)
 
 
 @triton.jit
-def queries_of(split, blocks, params, C: tl.constexpr):
-    """(first, end, count) of one split's queries. The count can be zero or less."""
-    share = tl.cdiv(blocks.steps, params.splits) * C.tile_m
-    first = blocks.start + split * share
-    return first, tl.minimum(blocks.start + (split + 1) * share, blocks.end), tl.minimum(share, blocks.end - first)
+def share_of(split, steps, params):
+    """(first, end) of one split's steps. There may be none."""
+    share = tl.cdiv(steps, params.splits)
+    return split * share, tl.minimum((split + 1) * share, steps)
 
 
 @triton.jit
-def _add_up(partials, result, size, splits, offsets):
+def sums_offsets(split, kv_head, keys, params, DIM: tl.constexpr):
+    """Of each key's first channel. The head is counted through the batch."""
+    return ((split * params.batch * params.kv_heads + kv_head).to(tl.int64) * params.panel.keys + keys) * DIM
+
+
+@triton.jit
+def _add_up(sums, result, sizes, DIM: tl.constexpr):
+    offsets, rows = tl.program_id(0) // 2 * _BLOCK + tl.arange(0, _BLOCK), sizes.batch * sizes.kv_heads * sizes.keys
     total = tl.zeros(offsets.shape, tl.float32)
-    for split in loop(0, splits, loop_unroll_factor=4):
-        total += tl.load(partials + tl.cast(size, tl.int64) * split + offsets, offsets < size, 0.0)
-    tl.store(result + offsets, total.to(result.dtype.element_ty), offsets < size)
+    for split in loop(0, sizes.splits, loop_unroll_factor=4):
+        total += tl.load(sums + split * rows * DIM + offsets, offsets < rows * DIM, 0.0)
+    key, head = offsets // DIM % sizes.keys, offsets // DIM // sizes.keys
+    row = (head // sizes.kv_heads * sizes.keys + key) * sizes.kv_heads + head % sizes.kv_heads
+    tl.store(result + row * DIM + offsets % DIM, total.to(result.dtype.element_ty), offsets < rows * DIM)
 
 
 @triton.jit
-def combine_splits(dk_partials, dv_partials, dk, dv, sizes, BLOCK: tl.constexpr):
-    offsets = (tl.program_id(0) // 2).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+def combine_splits(dk_sums, dv_sums, dk, dv, sizes, DIMS: tl.constexpr):
     if tl.program_id(0) % 2 == 0:
-        _add_up(dk_partials, dk, sizes.dk, sizes.splits, offsets)
+        _add_up(dk_sums, dk, sizes, DIMS[0])
     else:
-        _add_up(dv_partials, dv, sizes.dv, sizes.splits, offsets)
+        _add_up(dv_sums, dv, sizes, DIMS[1])
 
 
-def variant(dtype: torch.dtype) -> Variant:
-    return Variant(combine_splits, (*[Pointer(torch.float32)] * 2, *[Pointer(dtype)] * 2), _Sizes, _BLOCK)
+def variant(problem: Problem) -> Variant:
+    tokens = Pointer(problem.dtype, problem.vector)
+    return Variant(combine_splits, (SUMS, SUMS, tokens, tokens), _Sizes, (problem.dim, problem.v_dim))
 
 
-def count(card: Card, n_tiles: int, m_blocks: int) -> int:
-    """Two programs a multiprocessor, each with two tiles of queries or more."""
-    return min(triton.cdiv(2 * card.multiprocessors, n_tiles), triton.cdiv(m_blocks, 2))
-
-
-def bind(launch_dkv: Callable[..., None], splits: int, inputs: Inputs) -> Callable[..., None]:
-    """A launch whose last two tensors are PARTIALS, as one whose last two are dK and dV."""
-    k, v = inputs.k, inputs.v
-    programs = 2 * triton.cdiv(max(k.numel(), v.numel()), _BLOCK)
-    combine = variant(k.dtype).bind(k.device, programs, _Sizes(splits, Offset(k.numel()), Offset(v.numel())))
-
-    def launch(*tensors: Tensor) -> None:
-        *others, dk, dv = tensors
-        partials = [x.new_empty((splits, *x.shape), dtype=torch.float32) for x in (dk, dv)]
-        launch_dkv(*others, *partials)
-        combine(*partials, dk, dv)
-
-    return launch
+def bind(combine: Variant, splits: int, k: Tensor) -> Callable[..., None]:
+    """A function of (dk_sums, dv_sums, dk, dv)."""
+    batch, keys, kv_heads, _ = k.shape
+    programs = 2 * cdiv(batch * keys * kv_heads * max(combine.config), _BLOCK.value)
+    return combine.bind(k.device, programs, _Sizes(splits, batch, kv_heads, keys))

@@ -1,41 +1,43 @@
-"""What the backward pass needs to know of each query, packed so that one copy fetches it for a block of 64 queries.
+"""What the backward pass needs to know of each query, packed so that one copy fetches it for a block of queries.
 
-    P = exp2((S - ROW_REF) * scale_log2 + OFFSET)        dS = P * (dP - DELTA)        DELTA = rowsum(dO * O)
+    P = exp2((S - ROW_REF) * scale_log2 + OFFSET)        dS = P * (dP + LESS_DELTA)
 
-Almost always the reference is small enough to be folded into the offset, which is then the negated LSE, and saves an
-instruction a score. A block with a large one says so in LARGE, and keeps the two apart.
+Almost always the reference is small enough to be folded into the offset, which is then the negated LSE. ROW_REF is then
+0, and the main loop saves an instruction a score. A block with a large one says so in LARGE, and keeps the two apart.
 """
 
 import triton
 import triton.language as tl
 
-from attnproc_kernels.attention.common.indexing import head_of, load_tokens, locate, log_sum_offset, row_offsets
-from attnproc_kernels.attention.hopper.tile import WGMMA_M
+from attnproc_kernels.attention.common.block_mask import TILE, count_tiles
+from attnproc_kernels.attention.common.deltas import deltas_of, locate_rows
+from attnproc_kernels.attention.common.indexing import log_sum_offset, row_offsets
 
-ROW_REF, OFFSET, DELTA, LARGE = (tl.constexpr(line * WGMMA_M.value) for line in range(4))
-TERMS_A_BLOCK = tl.constexpr(4 * WGMMA_M.value)
+ROW_REF, OFFSET, LESS_DELTA, LARGE, TERMS = map(tl.constexpr, range(5))
 
 
 @triton.jit
-def preprocess_rows(d_out, out, stats, terms, params, C: tl.constexpr):
-    """`terms` is [batch x heads x blocks, TERMS_A_BLOCK]. Queries past the end get a P of zero."""
-    m_blocks, within = tl.cdiv(params.queries, WGMMA_M), tl.arange(0, WGMMA_M)
-    # Heads go fastest here, because they lie side by side in memory.
-    batch, m_block, head = locate(tl.program_id(0), params.heads, m_blocks, 1)
-    queries = m_block * WGMMA_M + within
-    d_out = head_of(d_out, params.d_out, batch, head)
-    out += (batch * params.queries * params.heads + head) * C.v_dim
-    d_out_tile = load_tokens(d_out, params.d_out.token, queries, params.queries, C.v_dim, C.v_width, True)
-    out_tile = load_tokens(out, params.heads * C.v_dim, queries, params.queries, C.v_dim, C.v_width, True)
+def block_index(batch, head, query, params, C: tl.constexpr):
+    """Counts blocks of `tile_m` queries through all heads. Each head has whole strips of them."""
+    return (batch * params.heads + head) * (count_tiles(params.queries) * (TILE // C.tile_m)) + query // C.tile_m
 
-    stats += row_offsets(batch, head, queries, params)
+
+@triton.jit
+def preprocess_rows(d_out, out, stats, terms, counters, params, C: tl.constexpr):
+    """`terms` is [blocks, TERMS, tile_m]. `counters` has the next ticket, and then each block's turn."""
+    tile, within = locate_rows(params, C.tile_m, TILE), tl.arange(0, C.tile_m)
+    queries, block = tile.first + within, block_index(tile.batch, tile.head, tile.first, params, C)
+    stats += row_offsets(tile.batch, tile.head, queries, params)
+    # Queries past the end get a P of zero.
     row_ref = tl.load(stats, queries < params.queries, 0.0)
     log_sum = tl.load(stats + log_sum_offset(params), queries < params.queries, float("inf"))
     # Below 2^8, float32 holds the LSE to 2^-16, far finer than P is rounded.
     large = tl.max(tl.abs(row_ref), 0) * params.scale_log2 > 2.0**8
 
-    terms += ((batch * params.heads + head) * m_blocks + m_block) * TERMS_A_BLOCK + within
-    tl.store(terms + ROW_REF, row_ref)
-    tl.store(terms + OFFSET, -tl.where(large, log_sum, tl.fma(row_ref, params.scale_log2, log_sum)))
-    tl.store(terms + DELTA, tl.sum(d_out_tile.to(tl.float32) * out_tile.to(tl.float32), 1))
-    tl.store(terms + LARGE, large.to(tl.float32))
+    terms += block * (TERMS * C.tile_m) + within
+    tl.store(terms + LESS_DELTA * C.tile_m, -deltas_of(d_out, out, tile, params, C.tile_m, C.v_dim))
+    tl.store(terms + ROW_REF * C.tile_m, tl.where(large, row_ref, 0.0))
+    tl.store(terms + OFFSET * C.tile_m, -tl.where(large, log_sum, tl.fma(row_ref, params.scale_log2, log_sum)))
+    tl.store(terms + LARGE * C.tile_m, large.to(tl.float32))
+    tl.store(counters + 1 + block, 0)
+    tl.store(counters, 0, block == 0)

@@ -9,22 +9,22 @@ from torch import Tensor
 from triton import cdiv
 from triton.experimental.gluon import language as gl
 
-from attnproc_kernels.attention.common import block_mask, block_sparse
+from attnproc_kernels.attention.common import block_mask, block_sparse, packing, split_q
 from attnproc_kernels.attention.common.binder import Launch, Pass
 from attnproc_kernels.attention.common.params import Inputs, Params
-from attnproc_kernels.attention.hopper import tuning
+from attnproc_kernels.attention.hopper import dq_sums, tuning
 from attnproc_kernels.attention.hopper.backward import hopper_backward
-from attnproc_kernels.attention.hopper.bwd_preprocess import TERMS_A_BLOCK, preprocess_rows
+from attnproc_kernels.attention.hopper.bwd_preprocess import TERMS, preprocess_rows
 from attnproc_kernels.attention.hopper.forward import hopper_forward
 from attnproc_kernels.attention.hopper.pipeline import registers_at_launch
 from attnproc_kernels.attention.hopper.tile import WGMMA_M, Config
 from attnproc_kernels.attention.hopper.tuning import Tiling
-from attnproc_kernels.attention.problem import Problem
+from attnproc_kernels.attention.problem import SM90_MULTIPROCESSORS, Problem
 from attnproc_kernels.attention.tolerance.routes import EXACT, LISTED
 from attnproc_kernels.runtime.launch import Card, Descriptor, Pointer, Variant, first_that_fits, first_unspilled
 
 # Triton's hash of a kernel depends on which helpers were hashed before. Without a fixed order its disk cache misses.
-for _kernel in (hopper_forward, hopper_backward, preprocess_rows):
+for _kernel in (hopper_forward, hopper_backward, preprocess_rows, dq_sums.finish_dq):
     getattr(_kernel, "cache_key", None)
 
 
@@ -38,15 +38,25 @@ def forward(problem: Problem, card: Card, tiling: Tiling = "m128", route: int | 
 
 
 def backward(problem: Problem, card: Card) -> Pass:
-    config = _config(problem, tuning.backward_tiles(problem), tile_m=WGMMA_M.value)
-    q, k, v, out = _descriptors(problem.dtype, config)
-    terms = Descriptor(torch.float32, (1, TERMS_A_BLOCK.value), gl.NVMMASharedLayout(0, 32, rank=2))
-    tensors = q, k, v, out, terms, q, k, v, block_mask.pointer(config.mask)
+    tiles, float16 = tuning.backward_tiles(problem), problem.dtype == torch.float16
+    config = Config.of(problem, True, key_lists=True, **tiles._asdict(), v_width=tiles.width, float16=float16)
+    held, streamed = (_descriptor(problem.dtype, tokens, tiles.width) for tokens in (WGMMA_M.value, tiles.tile_m))
+    terms = _float_descriptor(TERMS.value * tiles.tile_m // dq_sums.ROW.value, dq_sums.ROW.value)
+    tokens, floats, counters = Pointer(problem.dtype, 8), split_q.SUMS, Pointer(torch.int32)
+    tensors = (
+        *(streamed, held, held, streamed, terms),
+        *(_float_descriptor(*dq_sums.PART), tokens, tokens, floats, floats, counters),
+        *(packing.pointer(config.mask), block_sparse.LISTS if config.mask.key_lists else None),
+    )
     main = Variant(hopper_backward, tensors, Params, config, registers=registers_at_launch(config.consumers))
-    pointers = (*[Pointer(problem.dtype, 8)] * 2, Pointer(torch.float32), Pointer(torch.float32, 4))
-    preprocess = Variant(preprocess_rows, pointers, Params, config, vector=8)
-    variants = {"preprocess": preprocess, "backward": first_that_fits([main], card)}
-    return Pass(variants, config.mask, partial(_bind_backward, preprocess, main, card))
+    rows = tokens, tokens, Pointer(torch.float32), floats, counters
+    variants = {
+        "preprocess": Variant(preprocess_rows, rows, Params, config, vector=8),
+        "backward": first_that_fits([main], card),
+        "finish": Variant(dq_sums.finish_dq, (floats, counters, tokens), Params, config),
+        "combine": split_q.variant(problem),
+    }
+    return Pass(variants, config.mask, partial(_bind_backward, variants, card))
 
 
 def routes(problem: Problem, card: Card, tiling: Tiling) -> dict[int, Pass]:
@@ -67,7 +77,15 @@ def _descriptors(dtype: torch.dtype, config: Config) -> list[Descriptor]:
     """Of q, k, v and the output."""
     held, streamed = WGMMA_M.value, config.tile_n
     blocks = (held, config.width), (streamed, config.width), (streamed, config.v_width), (held, config.v_width)
-    return [Descriptor(dtype, (1, 1, *block), gl.NVMMASharedLayout(128, 16, rank=4)) for block in blocks]
+    return [_descriptor(dtype, *block) for block in blocks]
+
+
+def _descriptor(dtype: torch.dtype, tokens: int, width: int) -> Descriptor:
+    return Descriptor(dtype, (1, 1, tokens, width), gl.NVMMASharedLayout(128, 16, rank=4))
+
+
+def _float_descriptor(*block: int) -> Descriptor:
+    return Descriptor(torch.float32, block, gl.NVMMASharedLayout(0, 32, rank=len(block)))
 
 
 def _forward_variant(problem: Problem, tiling: Tiling, route: int | None) -> Variant:
@@ -87,7 +105,7 @@ def _forward_variant(problem: Problem, tiling: Tiling, route: int | None) -> Var
     tensors = (
         *_descriptors(problem.dtype, config),
         Pointer(torch.float32) if problem.training else None,
-        block_mask.pointer(config.mask),
+        packing.pointer(config.mask),
         block_sparse.LISTS if route == LISTED or config.mask.listed else None,
         None if route is None else Pointer(torch.int32),
     )
@@ -101,26 +119,34 @@ def _bind_forward(variant: Variant, card: Card, is_persistent: bool, inputs: Inp
     return variant.bind(q.device, programs, params, _by_head(q, k, v, _result(q, (*q.shape[:3], v.shape[3]))))
 
 
-def _bind_backward(preprocess: Variant, main: Variant, card: Card, inputs: Inputs) -> Launch:
-    q, k, v, _, _, d_out = inputs
+def _bind_backward(variants: dict[str, Variant], card: Card, inputs: Inputs) -> Launch:
+    q, k, v, _, _, d_out, workspace = inputs
     assert d_out is not None
-    held = main.config.consumers * WGMMA_M.value
-    params = Params.of(inputs, held, held)
-    terms_shape = (params.batch * params.heads * cdiv(params.queries, WGMMA_M.value), TERMS_A_BLOCK.value)
-    launch_preprocess = preprocess.bind(q.device, terms_shape[0], params)
-    terms_view = torch.empty(terms_shape, dtype=torch.float32, device="meta")
-    views = [*_by_head(q, k, v, d_out), terms_view, *_by_head(*(_result(x, x.shape) for x in (q, k, v)))]
-    # A block that can fetch its next tile ahead stays for several. Otherwise the hardware balances them better.
-    programs = params.n_tiles + params.m_tiles
-    if main.config.held_stages > 1:
-        programs = min(programs, card.multiprocessors)
-    launch_main = main.bind(q.device, programs, params, views)
+    config, strip, row = variants["backward"].config, block_mask.TILE.value, dq_sums.ROW.value
+    params = Params.of(inputs, config.tile_m, config.tile_n)
+    splits = split_q.count(params.n_tiles, params.queries, strip, SM90_MULTIPROCESSORS) if workspace else 1
+    panel = params.panel._replace(kv_heads=tuning.interleaved_heads(params.panel.kv_heads, params.keys, config.mask))
+    params, heads = params._replace(splits=splits, panel=panel), params.batch * params.heads
+    queries = heads * cdiv(params.queries, strip) * strip
+    blocks = queries // config.tile_m
+    shapes = (queries * TERMS.value // row, row), (queries // WGMMA_M.value, WGMMA_M.value * config.dim // row, row)
+    views = [*_by_head(q, k, v, d_out), *(torch.empty(shape, dtype=torch.float32, device="meta") for shape in shapes)]
+
+    preprocess = variants["preprocess"].bind(q.device, blocks, params)
+    main = variants["backward"].bind(q.device, min(params.n_tiles * splits, card.multiprocessors), params, views)
+    finish = variants["finish"].bind(q.device, heads * cdiv(params.queries, WGMMA_M.value), params)
+    combine = split_q.bind(variants["combine"], splits, k) if splits > 1 else None
 
     def launch(*tensors: Tensor) -> None:
-        q, k, v, d_out, out, stats, dq, dk, dv, mask = tensors
-        terms = stats.new_empty(terms_shape)
-        launch_preprocess(d_out, out, stats, terms)
-        launch_main(q, k, v, d_out, terms, dq, dk, dv, mask)
+        q, k, v, d_out, out, stats, dq, dk, dv, _, *mask = tensors
+        terms, sums = map(stats.new_empty, shapes)
+        counters = stats.new_empty(1 + blocks, dtype=torch.int32)
+        dk_sums, dv_sums = (stats.new_empty(splits * x.numel()) if combine else sums for x in (k, v))
+        preprocess(d_out, out, stats, terms, counters)
+        main(q, k, v, d_out, terms, sums, dk, dv, dk_sums, dv_sums, counters, *mask)
+        finish(sums, counters, dq)
+        if combine:
+            combine(dk_sums, dv_sums, dk, dv)
 
     return launch
 

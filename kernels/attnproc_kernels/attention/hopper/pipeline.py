@@ -63,10 +63,16 @@ def _phase_of(pipeline, position):
 
 
 @gluon.jit
-def producer_acquire(pipeline, position, BYTES: gl.constexpr):
-    """Wait until the position's stage is free, and announce the bytes that will fill it."""
+def await_empty(pipeline, position):
     stage = stage_of(pipeline, position)
     mbarrier.wait(pipeline.empty.index(stage), _phase_of(pipeline, position) ^ 1)
+    return stage
+
+
+@gluon.jit
+def producer_acquire(pipeline, position, BYTES: gl.constexpr):
+    """Wait until the position's stage is free, and announce the bytes that will fill it."""
+    stage = await_empty(pipeline, position)
     mbarrier.expect(pipeline.full.index(stage), BYTES)
     return stage
 
@@ -135,8 +141,8 @@ def uniform(value):
 
 
 @gluon.jit
-def write_scalar(cell, value):
-    cell.store(gl.zeros([1], value.dtype, gl.BlockedLayout([1], [32], [4], [0])) + value)
+def write_scalar(cell, value, WARPS: gl.constexpr = 4):
+    cell.store(gl.zeros([1], value.dtype, gl.BlockedLayout([1], [32], [WARPS], [0])) + value)
 
 
 @gluon.jit

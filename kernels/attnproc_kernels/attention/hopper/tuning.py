@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from attnproc_kernels.attention.problem import SM90_MULTIPROCESSORS, Problem
+from attnproc_kernels.attention.problem import SM90_MULTIPROCESSORS, WORKSPACE, Problem
 
 Tiling = Literal["m128", "m192", "short_kv"]
 """Of the forward pass: 128 or 192 queries a tile, or 128 with 64 keys a step, for a main loop of a few steps."""
@@ -28,6 +28,16 @@ class Tiles(NamedTuple):
     out_by_q: bool = False
     v_tail: int = 0
     in_place: bool = False
+
+
+class BackwardTiles(NamedTuple):
+    width: int
+    tile_m: int
+    stages: int
+    d_out_stages: int
+    exp: int = 3
+    consumers: int = 2
+    tile_n: int = 128
 
 
 def count_tiles(shape: torch.Size, tile_m: int) -> int:
@@ -59,7 +69,7 @@ def loses_to_portable(problem: Problem, q_shape: torch.Size, keys: int) -> str |
     width = max(widths(problem))
     waves = count_tiles(q_shape, 128) / SM90_MULTIPROCESSORS
     is_small = (keys <= _SMALL_CALL_KEYS and waves * width <= 256) or (width > 128 and waves < 0.5)
-    if is_small and not (problem.training and not any(backward_refusals(problem))):
+    if is_small and not (problem.training and not any(backward_refusals(problem, q_shape))):
         return "in a small call"
     if problem.few_keys and (q_shape[1] <= 128 or (keys <= 32 and width == 64)):
         return "over so few tokens"
@@ -68,14 +78,18 @@ def loses_to_portable(problem: Problem, q_shape: torch.Size, keys: int) -> str |
     return None
 
 
-def backward_refusals(problem: Problem) -> Iterator[str]:
+def backward_refusals(problem: Problem, q_shape: torch.Size) -> Iterator[str]:
     """Where the backward kernel serves less than the forward one."""
-    if max(problem.dim, problem.v_dim) > 128:
+    if problem.wide:
         yield "needs a head dim of at most 128"
-    if not problem.masks_keys_at_most:
-        yield "takes no mask but a bool one of shape [batch, 1, 1, keys]"
+    if problem.mask_grad:
+        yield "gives the mask no gradient"
     if problem.few_keys:
         yield "would leave most of the card idle over so few keys"
+    # Each query has its sums and four terms, and so has each that pads a head to whole strips.
+    padded = count_tiles(q_shape, 128) * 128 * (problem.dim + 4)
+    if 4 * (padded - math.prod(q_shape)) > WORKSPACE // 2:
+        yield "would take too much memory for so many heads"
 
 
 def widths(problem: Problem) -> tuple[int, int]:
@@ -85,12 +99,15 @@ def widths(problem: Problem) -> tuple[int, int]:
     return 64 if problem.dim <= 64 else 128, 64 if problem.v_dim <= 64 else 128
 
 
-def backward_tiles(problem: Problem) -> Tiles:
-    # At head dim 64 a third consumer fits the registers, and keeps the tensor cores fed while two do exponentials.
-    # The stages are what then fits shared memory. Ping-pong gains nothing in this pass.
+def backward_tiles(problem: Problem) -> BackwardTiles:
+    # Two tiles of scores beside dK and dV fill the registers, and the stages are what then fits shared memory.
     if max(widths(problem)) == 64:
-        return Tiles(consumers=3, tile_n=64, stages=6, held_stages=2)
-    return Tiles(consumers=2, tile_n=64, stages=4, held_stages=1)
+        return BackwardTiles(width=64, tile_m=128, stages=3, d_out_stages=2)
+    return BackwardTiles(width=128, tile_m=64, stages=3, d_out_stages=2)
+
+
+def interleaved_heads(kv_heads, keys, mask) -> int:
+    return min(kv_heads, 8)
 
 
 def forward_tiles(problem: Problem, tiling: Tiling) -> Tiles:

@@ -1,22 +1,26 @@
 """Compile the mma kernels for a problem."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 import torch
 
 from attnproc_kernels.attention.common import block_sparse, launches
 from attnproc_kernels.attention.common.binder import Pass
-from attnproc_kernels.attention.common.launches import Kernel
+from attnproc_kernels.attention.common.launches import Stage
+from attnproc_kernels.attention.common.panel_sizes import Grid
 from attnproc_kernels.attention.common.params import Params
 from attnproc_kernels.attention.mma import tuning
-from attnproc_kernels.attention.mma.backward import mma_dkv, mma_dq
+from attnproc_kernels.attention.mma.backward import mma_backward
+from attnproc_kernels.attention.mma.dq import mma_dq
 from attnproc_kernels.attention.mma.forward import mma_forward
 from attnproc_kernels.attention.mma.tile import Config
+from attnproc_kernels.attention.mma.tuning import Kernel
 from attnproc_kernels.attention.problem import Problem
 from attnproc_kernels.attention.tolerance.routes import EXACT, LISTED, QUANTISED
 from attnproc_kernels.runtime.launch import Card, Pointer, Variant, first_that_fits
 
-_KERNELS = {"forward": mma_forward, "dq": mma_dq, "dkv": mma_dkv}
+_KERNELS = {"forward": mma_forward, "backward": mma_backward, "dq": mma_dq}
 
 # Triton's hash of a kernel depends on which helpers were hashed before. Without a fixed order its disk cache misses.
 for _kernel in _KERNELS.values():
@@ -27,10 +31,12 @@ def forward(problem: Problem, card: Card) -> Pass:
     return launches.forward_pass(first_that_fits([variant("forward", problem, card)], card))
 
 
-def backward(problem: Problem, card: Card) -> Pass:
-    for_dq = first_that_fits([variant("dq", problem, card)], card)
-    for_dkv = first_that_fits([variant("dkv", problem, card)], card)
-    return launches.backward_pass(for_dq, for_dkv, problem, card)
+def backward(problem: Problem, card: Card, tiles: Mapping[Kernel, tuning.Tiles] = {}) -> Pass:
+    main = first_that_fits([variant("backward", problem, card, tiles.get("backward"))], card)
+    dq = first_that_fits([variant("dq", problem, card, tiles.get("dq"))], card)
+    stages = {"backward": Stage(main, launches.by_key_tile), "dq": Stage(dq, launches.by_query_tile)}
+    slots = card.multiprocessors * launches.resident_programs(main, problem)
+    return launches.backward_pass(stages, Grid(main.config.tile_m, main.config.tile_n, slots), problem, card)
 
 
 def routes(problem: Problem, card: Card, skips: bool) -> dict[int, Pass]:
@@ -48,14 +54,16 @@ def variant(kernel: Kernel, problem: Problem, card: Card, tiles: tuning.Tiles | 
     config = Config.of(
         problem,
         packs_mask=True,
-        tile_m=tiles.streamed if kernel == "dkv" else tiles.held,
-        tile_n=tiles.held if kernel == "dkv" else tiles.streamed,
-        **tiles._asdict(),
-        stages=1 if turing else 2,  # A third gains nothing.
+        tile_m=tiles.streamed if kernel == "backward" else tiles.held,
+        tile_n=tiles.held if kernel == "backward" else tiles.streamed,
+        **tiles._replace(stages=1 if turing else tiles.stages)._asdict(),
         turing=turing,
         few_keys=problem.few_keys,
     )
-    tensors = launches.tensors(kernel, problem, config.mask) + (None, None, None) * (kernel == "forward")
+    if kernel == "forward":
+        tensors = (*launches.forward_tensors(problem, config.mask), None, None, None)
+    else:
+        tensors = launches.backward_tensors(_KERNELS[kernel], problem, config.mask)
     return Variant(_KERNELS[kernel], tensors, Params, config, problem.vector, tiles.warps)
 
 

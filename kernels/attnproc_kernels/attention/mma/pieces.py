@@ -10,6 +10,7 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from attnproc_kernels.attention.common import panels
 from attnproc_kernels.attention.common.indexing import head_of
 from attnproc_kernels.attention.mma import tile
 from attnproc_kernels.attention.mma.gluon_private import mma
@@ -60,11 +61,17 @@ def contiguous_tokens(x, batch, head, heads, length, DIM: gl.constexpr):
 
 
 @gluon.jit
-def channels(tokens, DIM: gl.constexpr, PIECE: gl.constexpr, C: gl.constexpr):
-    """The `Tokens` of each channel of a piece, laid out for 16 bytes a thread."""
+def _channel_indices(DIM: gl.constexpr, PIECE: gl.constexpr, C: gl.constexpr):
+    """[1, width], laid out for 16 bytes a thread."""
     WIDTH: gl.constexpr = widths(DIM)[PIECE]
     COALESCED: gl.constexpr = gl.BlockedLayout([1, 8], [256 // WIDTH, WIDTH // 8], [C.warps, 1], [1, 0])
-    indices = first_channel(DIM, PIECE) + gl.arange(0, WIDTH, gl.SliceLayout(0, COALESCED))[None, :]
+    return first_channel(DIM, PIECE) + gl.arange(0, WIDTH, gl.SliceLayout(0, COALESCED))[None, :]
+
+
+@gluon.jit
+def channels(tokens, DIM: gl.constexpr, PIECE: gl.constexpr, C: gl.constexpr):
+    """The `Tokens` of each channel of a piece."""
+    indices = _channel_indices(DIM, PIECE, C)
     return Tokens(tokens.start + indices, tokens.stride, gl.where(indices < DIM, tokens.count, 0))
 
 
@@ -95,6 +102,15 @@ def store(tokens, first, pieces, factor, DIM: gl.constexpr, C: gl.constexpr):
 
 
 @gluon.jit
+def add_to(total, pieces, factor, DIM: gl.constexpr, C: gl.constexpr):
+    """`total` is a `panels.Sum`."""
+    for i in gl.static_range(len(pieces)):
+        columns = _channel_indices(DIM, i, C)
+        rows = gl.arange(0, C.held, gl.SliceLayout(1, columns.type.layout))[:, None]
+        panels.add_to(total, gl.convert_layout(pieces[i] * factor, columns.type.layout), rows, columns, DIM)
+
+
+@gluon.jit
 def hold(pieces, RESIDENT: gl.constexpr, C: gl.constexpr):
     """Keep the first RESIDENT pieces in registers, and the rest in shared memory for each product to read."""
     held = ()
@@ -119,15 +135,6 @@ def dot_all(held, streamed, sums, C: gl.constexpr):
     for i in gl.static_range(len(held)):
         left = held[i] if _is_in_registers(held[i].type) else held[i].load(tile.operand(C, 0))
         sums = mma(left, streamed[i].permute((1, 0)).load(tile.operand(C, 1)), sums)
-    return sums
-
-
-@gluon.jit
-def dot_each(left, right, C: gl.constexpr):
-    """rowsum(left * right): each token of one with the same token of the other."""
-    sums = gl.zeros([C.held], gl.float32, gl.SliceLayout(1, tile.accumulator(C)))
-    for i in gl.static_range(len(left)):
-        sums += gl.convert_layout(gl.sum(left[i].to(gl.float32) * right[i].to(gl.float32), 1), sums.type.layout)
     return sums
 
 

@@ -12,7 +12,7 @@ from attnproc_kernels.attention.common.indexing import locate
 
 @dataclass(frozen=True, kw_only=True)
 class Config(params.Config):
-    """`tuning.Tiles` explains the first five."""
+    """`tuning.Tiles` explains the first six."""
 
     held: int
     streamed: int

@@ -1,10 +1,13 @@
 """The mma kernels' tiles, as `python -m benchmarks.search_tiles` prints them. Nothing here needs Gluon."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 
 from attnproc_kernels.attention.problem import Problem
+
+
+Kernel = Literal["forward", "backward", "dq"]
 
 
 class Tiles(NamedTuple):
@@ -13,6 +16,7 @@ class Tiles(NamedTuple):
     subtile: int  # of those, the ones in one product. Fewer need fewer registers.
     warps: int
     resident: int  # how many of the held pieces stay in registers
+    stages: int = 2  # of copies in flight. Turing has no such copies.
 
 
 Table = dict[str, dict[int, Tiles]]
@@ -38,13 +42,13 @@ AMPERE: Table = {
         160: Tiles(128, 16, 16, 4, 1),
     },
     "dq": {
-        48: Tiles(128, 32, 32, 4, 4),
-        64: Tiles(128, 32, 32, 4, 1),
-        80: Tiles(128, 64, 16, 4, 4),
-        128: Tiles(64, 32, 16, 4, 4),
-        160: Tiles(128, 64, 16, 8, 6),
+        48: Tiles(128, 32, 16, 4, 0, 4),
+        64: Tiles(128, 32, 16, 4, 0, 4),
+        80: Tiles(128, 32, 16, 4, 0, 4),
+        128: Tiles(128, 32, 16, 4, 0, 3),
+        160: Tiles(128, 32, 16, 8, 0, 3),
     },
-    "dkv": {
+    "backward": {
         48: Tiles(128, 64, 16, 4, 4),
         64: Tiles(128, 32, 16, 4, 1),
         80: Tiles(64, 64, 16, 4, 3),
@@ -59,13 +63,13 @@ AMPERE: Table = {
         160: Tiles(64, 16, 16, 4, 3),
     },
     "dq, few keys": {
-        48: Tiles(64, 32, 32, 4, 4),
-        64: Tiles(64, 16, 16, 4, 2),
-        80: Tiles(64, 16, 16, 4, 4),
-        128: Tiles(64, 16, 16, 4, 4),
-        160: Tiles(64, 16, 16, 4, 6),
+        48: Tiles(64, 16, 16, 4, 0, 4),
+        64: Tiles(64, 16, 16, 4, 0, 4),
+        80: Tiles(64, 16, 16, 4, 0, 4),
+        128: Tiles(64, 16, 16, 4, 0, 4),
+        160: Tiles(64, 16, 16, 4, 0, 4),
     },
-    "dkv, few keys": {
+    "backward, few keys": {
         48: Tiles(64, 32, 16, 4, 4),
         64: Tiles(64, 32, 16, 4, 2),
         80: Tiles(64, 32, 16, 4, 4),
@@ -82,13 +86,13 @@ TURING: Table = {
         160: Tiles(64, 32, 16, 4, 3),
     },
     "dq": {
-        48: Tiles(128, 32, 16, 4, 3),
-        64: Tiles(128, 32, 32, 4, 1),
-        80: Tiles(128, 32, 16, 4, 4),
-        128: Tiles(128, 32, 16, 8, 3),
-        160: Tiles(64, 16, 16, 4, 5),
+        48: Tiles(128, 64, 16, 4, 0),
+        64: Tiles(128, 64, 16, 4, 0),
+        80: Tiles(128, 64, 16, 4, 0),
+        128: Tiles(128, 32, 16, 4, 0),
+        160: Tiles(128, 32, 16, 8, 0),
     },
-    "dkv": {
+    "backward": {
         48: Tiles(128, 64, 16, 8, 4),
         64: Tiles(128, 16, 16, 4, 1),
         80: Tiles(128, 32, 16, 8, 4),
@@ -103,13 +107,13 @@ TURING: Table = {
         160: Tiles(64, 16, 16, 4, 3),
     },
     "dq, few keys": {
-        48: Tiles(64, 32, 16, 4, 4),
-        64: Tiles(64, 16, 16, 4, 2),
-        80: Tiles(64, 32, 16, 4, 4),
-        128: Tiles(64, 16, 16, 4, 4),
-        160: Tiles(64, 16, 16, 4, 6),
+        48: Tiles(64, 32, 16, 4, 0),
+        64: Tiles(64, 32, 16, 4, 0),
+        80: Tiles(64, 32, 16, 4, 0),
+        128: Tiles(64, 32, 16, 4, 0),
+        160: Tiles(64, 32, 16, 4, 0),
     },
-    "dkv, few keys": {
+    "backward, few keys": {
         48: Tiles(64, 32, 16, 4, 4),
         64: Tiles(128, 16, 16, 4, 1),
         80: Tiles(64, 16, 16, 4, 4),

@@ -1,104 +1,93 @@
-"""dQ = scale dS K, dK = scale dS^T Q and dV = P^T dO.
+"""dK = scale dS^T Q, dV = P^T dO and dS itself, for one of the `panels`. Tiles are transposed: [keys, queries].
 
-Every result has one writer, so the gradients are deterministic. Both launches recompute P and dP.
+A program holds a tile of keys, and the queries stream past it. A wide head leaves it no registers for dK and dV. Its
+programs take one tile of scores each, and store P too, and `products` makes all three gradients.
 """
 
 import triton
 import triton.language as tl
 
-from attnproc_kernels.attention.common import split_q
-from attnproc_kernels.attention.common.block_range import inner_tiles, key_blocks, query_blocks
-from attnproc_kernels.attention.common.indexing import head_of, kv_head_of, locate, log_sum_offset, row_offsets
+from attnproc_kernels.attention.common import panels
+from attnproc_kernels.attention.common.indexing import head_of, kv_head_of, log_sum_offset, row_offsets
 from attnproc_kernels.attention.common.mask import apply_mask
-from attnproc_kernels.attention.common.softmax import recompute_p, score_gradients
-from attnproc_kernels.attention.portable import pieces
-from attnproc_kernels.runtime.interpreter import loop
+from attnproc_kernels.attention.common.softmax import recompute_p
+from attnproc_kernels.attention.portable import pieces, stored
+from attnproc_kernels.runtime.interpreter import loop, score_dot
 
 
 @triton.jit
-def _load_stats(stats, offsets, inside, params):
-    """Rows past the last query get a P of zero."""
-    row_ref = tl.load(stats + offsets, inside, 0.0)
-    return row_ref, tl.load(stats + log_sum_offset(params) + offsets, inside, float("inf"))
+def _p_of(scores, mask, stats, batch, head, queries, keys, params, C: tl.constexpr):
+    """0 for a query past the end. Whatever a key past the end gives stays in its own row, which nothing reads."""
+    stats += row_offsets(batch, head, queries, params)
+    row_ref = tl.load(stats, queries < params.queries, 0.0)
+    log_sum = tl.load(stats + log_sum_offset(params), queries < params.queries, float("inf"))
+    scores = apply_mask(scores, mask, batch, head, queries[None, :], keys[:, None], params, C, C.mask.banded)
+    return recompute_p(scores, row_ref[None, :], log_sum[None, :], params.scale_log2)
 
 
 @triton.jit
-def _dq_step(acc_dq, held, k, v, mask, batch, head, queries, key, params, C: tl.constexpr, EDGE: tl.constexpr):
-    q_tile, d_out_tile, row_ref, log_sum, delta = held
-    keys = key + tl.arange(0, C.tile_n)
-    k_tile = pieces.load(k, params.k.token, keys, params.keys, C.dim, C.widths, EDGE)
-    v_tile = pieces.load(v, params.v.token, keys, params.keys, C.v_dim, C.v_widths, EDGE)
-    scores = pieces.dot_all(q_tile, k_tile, C.precision)
-    scores = apply_mask(scores, mask, batch, head, queries[:, None], keys[None, :], params, C, EDGE)
-    p = recompute_p(scores, row_ref[:, None], log_sum[:, None], params.scale_log2)
-    ds = score_gradients(p, pieces.dot_all(d_out_tile, v_tile, C.precision), delta[:, None])
-    return pieces.accumulate(acc_dq, ds, k_tile, C.precision)
+def _ds_of(p, dp, less_deltas, batch, head, queries, params):
+    less_delta = tl.load(less_deltas + row_offsets(batch, head, queries, params), queries < params.queries, 0.0)
+    return p * (dp + less_delta[None, :])
 
 
 @triton.jit
-def portable_dq(q, k, v, mask, d_out, stats, deltas, out, dq, params, C: tl.constexpr):
-    batch, head, first = locate(tl.program_id(0), params.queries, params.heads, C.tile_m)
-    kv_head = kv_head_of(head, params)
-    q, d_out = head_of(q, params.q, batch, head), head_of(d_out, params.d_out, batch, head)
-    k, v = head_of(k, params.k, batch, kv_head), head_of(v, params.v, batch, kv_head)
-    out += (batch * params.queries * params.heads + head) * C.v_dim
-    queries = first + tl.arange(0, C.tile_m)
-    q_tile = pieces.load(q, params.q.token, queries, params.queries, C.dim, C.widths, True)
-    d_out_tile = pieces.load(d_out, params.d_out.token, queries, params.queries, C.v_dim, C.v_widths, True)
-    out_tile = pieces.load(out, params.heads * C.v_dim, queries, params.queries, C.v_dim, C.v_widths, True)
-
-    offsets, inside = row_offsets(batch, head, queries, params), queries < params.queries
-    delta = pieces.dot_each(d_out_tile, out_tile)
-    tl.store(deltas + offsets, delta, inside)
-    row_ref, log_sum = _load_stats(stats, offsets, inside, params)
-    held = (q_tile, d_out_tile, row_ref, log_sum, delta)
-
-    acc_dq = pieces.zeros(C.tile_m, C.widths)
-    blocks = key_blocks(first, C.tile_m, params, C)
-    inner_start, inner_end = inner_tiles(blocks, C.tile_n)
-    for key in loop(blocks.start, inner_start, C.tile_n, num_stages=1):
-        acc_dq = _dq_step(acc_dq, held, k, v, mask, batch, head, queries, key, params, C, True)
-    for key in loop(inner_start, inner_end, C.tile_n):
-        acc_dq = _dq_step(acc_dq, held, k, v, mask, batch, head, queries, key, params, C, False)
-    for key in loop(inner_end, blocks.end, C.tile_n, num_stages=1):
-        acc_dq = _dq_step(acc_dq, held, k, v, mask, batch, head, queries, key, params, C, True)
-    pieces.store(dq, pieces.times(acc_dq, params.scale), batch, head, params.heads, queries, params.queries, C.dim)
-
-
-@triton.jit
-def portable_dkv(q, k, v, mask, d_out, stats, deltas, dk, dv, params, C: tl.constexpr):
-    """Tiles are transposed here. dk and dv are [splits, batch, ...], and a `sample` counts along those two."""
-    sample, kv_head, first = locate(tl.program_id(0), params.keys, params.kv_heads, C.tile_n)
-    split, batch = (sample // params.batch).to(tl.int32), sample % params.batch
-    k, v = head_of(k, params.k, batch, kv_head), head_of(v, params.v, batch, kv_head)
-    keys = first + tl.arange(0, C.tile_n)
+def portable_backward(q, k, v, d_out, mask, stats, less_deltas, ds, dk, dv, dk_sums, dv_sums, origin, params, C: tl.constexpr):
+    tile = panels.locate_keys(tl.program_id(0), origin, params, C.tile_n)
+    if not panels.exists(tile, params.keys, params):
+        return
+    batch, keys = tile.batch, tile.first + tl.arange(0, C.tile_n)
+    k, v = head_of(k, params.k, batch, tile.head), head_of(v, params.v, batch, tile.head)
     k_tile = pieces.load(k, params.k.token, keys, params.keys, C.dim, C.widths, True)
     v_tile = pieces.load(v, params.v.token, keys, params.keys, C.v_dim, C.v_widths, True)
 
-    start, end, _ = split_q.queries_of(split, query_blocks(first, C.tile_n, params, C), params, C)
+    start, end = panels.queries_for(tile, C.tile_n, C.tile_m, origin, params, C)
     acc_dk, acc_dv = pieces.zeros(C.tile_n, C.widths), pieces.zeros(C.tile_n, C.v_widths)
     group = params.heads // params.kv_heads
     for member in loop(0, group, num_stages=1):
-        head = kv_head * group + member
+        head = tile.head * group + member
         q_head, d_out_head = head_of(q, params.q, batch, head), head_of(d_out, params.d_out, batch, head)
         for query in loop(start, end, C.tile_m):
             queries = query + tl.arange(0, C.tile_m)
             q_tile = pieces.load(q_head, params.q.token, queries, params.queries, C.dim, C.widths, True)
             d_out_tile = pieces.load(d_out_head, params.d_out.token, queries, params.queries, C.v_dim, C.v_widths, True)
-            offsets, inside = row_offsets(batch, head, queries, params), queries < params.queries
-            row_ref, log_sum = _load_stats(stats, offsets, inside, params)
-            delta = tl.load(deltas + offsets, inside, 0.0)
-
-            if C.precision == "tf32x3":
-                # Its three products are not symmetric, and a huge score must have the very bits it had going forward.
-                scores = tl.trans(pieces.dot_all(q_tile, k_tile, C.precision))
-            else:
-                scores = pieces.dot_all(k_tile, q_tile, C.precision)
-            # Keys past the end need no mask: whatever they give stays in their own rows, which are not stored.
-            scores = apply_mask(scores, mask, batch, head, queries[None, :], keys[:, None], params, C, C.mask.banded)
-            p = recompute_p(scores, row_ref[None, :], log_sum[None, :], params.scale_log2)
+            scores = pieces.dot_all(k_tile, q_tile, C.precision, TRANSPOSED=True)
+            p = _p_of(scores, mask, stats, batch, head, queries, keys, params, C)
             acc_dv = pieces.accumulate(acc_dv, p, d_out_tile, C.precision)
-            ds = score_gradients(p, pieces.dot_all(v_tile, d_out_tile, C.precision), delta[None, :])
-            acc_dk = pieces.accumulate(acc_dk, ds, q_tile, C.precision)
-    pieces.store(dk, pieces.times(acc_dk, params.scale), sample, kv_head, params.kv_heads, keys, params.keys, C.dim)
-    pieces.store(dv, acc_dv, sample, kv_head, params.kv_heads, keys, params.keys, C.v_dim)
+            dp = pieces.dot_all(v_tile, d_out_tile, C.precision)
+            ds_tile = _ds_of(p, dp, less_deltas, batch, head, queries, params)
+            acc_dk = pieces.accumulate(acc_dk, ds_tile, q_tile, C.precision)
+            stored.store(ds, ds_tile, tile.slot * group + member, tile.first, query, origin, params)
+
+    dk_sum = panels.key_sum(dk, dk_sums, tile, origin, params, C.dim)
+    pieces.add_to(dk_sum, pieces.times(acc_dk, params.scale), C.dim)
+    pieces.add_to(panels.key_sum(dv, dv_sums, tile, origin, params, C.v_dim), acc_dv, C.v_dim)
+
+
+@triton.jit
+def portable_wide_scores(q, k, v, d_out, mask, stats, less_deltas, ds, p, origin, params, C: tl.constexpr):
+    key_tiles = tl.cdiv(params.panel.keys, C.tile_n)
+    tile = panels.locate_queries(tl.program_id(0) // key_tiles, origin, params, C.tile_m)
+    key = origin.keys * panels.GRAIN + tl.program_id(0) % key_tiles * C.tile_n
+    start, end = panels.keys_for(tile, C.tile_m, C.tile_n, origin, params, C)
+    if not (panels.exists(tile, params.queries, params) & (start <= key) & (key < end)):
+        return
+    batch, head, kv_head = tile.batch, tile.head, kv_head_of(tile.head, params)
+    q, d_out = head_of(q, params.q, batch, head), head_of(d_out, params.d_out, batch, head)
+    k, v = head_of(k, params.k, batch, kv_head), head_of(v, params.v, batch, kv_head)
+    queries, keys = tile.first + tl.arange(0, C.tile_m), key + tl.arange(0, C.tile_n)
+
+    scores, dp = tl.zeros([C.tile_n, C.tile_m], tl.float32), tl.zeros([C.tile_n, C.tile_m], tl.float32)
+    # The sum is with zero. It keeps the compiler from unrolling the loop, which would spill.
+    for channel in loop(0, max(C.dim, C.v_dim) + (params.batch >> 31), C.channels):
+        channels = channel + tl.arange(0, C.channels)
+        k_tile = pieces.load_channels(k, params.k.token, keys, params.keys, channels, C.dim)
+        q_tile = pieces.load_channels(q, params.q.token, queries, params.queries, channels, C.dim)
+        v_tile = pieces.load_channels(v, params.v.token, keys, params.keys, channels, C.v_dim)
+        d_out_tile = pieces.load_channels(d_out, params.d_out.token, queries, params.queries, channels, C.v_dim)
+        scores = score_dot(k_tile, tl.trans(q_tile), scores, input_precision=C.precision)
+        dp = tl.dot(v_tile, tl.trans(d_out_tile), dp, input_precision=C.precision)
+    p_tile = _p_of(scores, mask, stats, batch, head, queries, keys, params, C)
+    stored.store(p, p_tile, tile.slot, key, tile.first, origin, params)
+    ds_tile = _ds_of(p_tile, dp, less_deltas, batch, head, queries, params)
+    stored.store(ds, ds_tile, tile.slot, key, tile.first, origin, params)

@@ -7,8 +7,11 @@ from attnproc_kernels.attention.common import params
 
 @dataclass(frozen=True, kw_only=True)
 class Config(params.Config):
-    """Head dims are padded with zeros to the widths of their `pieces`."""
+    """Head dims are padded with zeros to the widths of their `pieces`. `tuning.Tiles` explains the first three."""
 
+    held: int
+    streamed: int
+    channels: int
     widths: tuple[int, int]
     v_widths: tuple[int, int]
     precision: str

@@ -3,19 +3,30 @@
 from collections.abc import Iterator
 
 import torch
+from triton import cdiv
 
 from attnproc_kernels.attention.common import launches
-from attnproc_kernels.attention.common.binder import Pass
-from attnproc_kernels.attention.common.launches import Kernel
-from attnproc_kernels.attention.common.params import Params
-from attnproc_kernels.attention.portable import tuning
-from attnproc_kernels.attention.portable.backward import portable_dkv, portable_dq
+from attnproc_kernels.attention.common.binder import Launch, Pass
+from attnproc_kernels.attention.common.launches import Stage, key_tiles, query_tiles
+from attnproc_kernels.attention.common.panel_sizes import Grid
+from attnproc_kernels.attention.common.params import Inputs, Params
+from attnproc_kernels.attention.portable import bias_gradient, tuning
+from attnproc_kernels.attention.portable.backward import portable_backward, portable_wide_scores
 from attnproc_kernels.attention.portable.config import Config
 from attnproc_kernels.attention.portable.forward import portable_forward
+from attnproc_kernels.attention.portable.products import portable_dq, portable_wide_products
+from attnproc_kernels.attention.portable.tuning import Kernel
 from attnproc_kernels.attention.problem import Problem
 from attnproc_kernels.runtime.launch import Card, Variant, first_that_fits
 
-_KERNELS = {"forward": portable_forward, "dq": portable_dq, "dkv": portable_dkv}
+_KERNELS = {
+    "forward": portable_forward,
+    "backward": portable_backward,
+    "dq": portable_dq,
+    "wide scores": portable_wide_scores,
+    "wide products": portable_wide_products,
+    "bias": bias_gradient.bias_gradient,
+}
 
 
 def forward(problem: Problem, card: Card, small: bool = False) -> Pass:
@@ -23,9 +34,36 @@ def forward(problem: Problem, card: Card, small: bool = False) -> Pass:
 
 
 def backward(problem: Problem, card: Card, small: bool = False) -> Pass:
-    for_dq = first_that_fits(_candidates("dq", problem, card, small), card)
-    for_dkv = first_that_fits(_candidates("dkv", problem, card, small), card)
-    return launches.backward_pass(for_dq, for_dkv, problem, card)
+    binds = {"backward": launches.by_key_tile, "dq": _bind_dq}
+    if problem.wide:
+        binds = {"wide scores": _bind_wide_scores, "wide products": _bind_wide_products}
+    if problem.mask_grad:
+        binds["bias"] = bias_gradient.bind
+    stages = {
+        kernel: Stage(first_that_fits(_candidates(kernel, problem, card, small), card), bind)
+        for kernel, bind in binds.items()
+    }
+    main = stages["wide products" if problem.wide else "backward"].variant
+    slots = card.multiprocessors * launches.resident_programs(main, problem)
+    grid = Grid(main.config.streamed, main.config.held, slots, stores_p=problem.wide)
+    return launches.backward_pass(stages, grid, problem, card)
+
+
+def _bind_dq(variant: Variant, inputs: Inputs, params: Params) -> Launch:
+    config = variant.config
+    return variant.bind(inputs.q.device, query_tiles(params, config.held) * cdiv(config.dim, config.channels), params)
+
+
+def _bind_wide_scores(variant: Variant, inputs: Inputs, params: Params) -> Launch:
+    programs = query_tiles(params, variant.config.tile_m) * cdiv(params.panel.keys, variant.config.tile_n)
+    return variant.bind(inputs.q.device, programs, params)
+
+
+def _bind_wide_products(variant: Variant, inputs: Inputs, params: Params) -> Launch:
+    config = variant.config
+    blocks, v_blocks = cdiv(config.dim, config.channels), cdiv(config.v_dim, config.channels)
+    programs = key_tiles(params, config.held) * (blocks + v_blocks) + query_tiles(params, config.held) * blocks
+    return variant.bind(inputs.q.device, programs, params)
 
 
 def _candidates(kernel: Kernel, problem: Problem, card: Card, small: bool) -> Iterator[Variant]:
@@ -33,15 +71,23 @@ def _candidates(kernel: Kernel, problem: Problem, card: Card, small: bool) -> It
     # Over longer sums the tensor cores' truncation would still show, so wide heads use plain float32.
     on_nvidia = card.target is not None and card.target.backend == "cuda"
     in_tf32 = on_nvidia and problem.dtype == torch.float32 and not problem.wide_float32
+    holds_keys = kernel in ("backward", "wide scores")
     for tiles in tuning.candidates(kernel, problem, card, small):
         config = Config.of(
             problem,
             packs_mask=False,  # These serve small calls, and masks that cost more to pack than to read once.
-            tile_m=tiles.streamed if kernel == "dkv" else tiles.held,
-            tile_n=tiles.held if kernel == "dkv" else tiles.streamed,
-            widths=tuning.widths(problem.dim, tiles),
-            v_widths=tuning.widths(problem.v_dim, tiles),
-            precision="tf32x3" if in_tf32 else "ieee",
+            tile_m=tiles.streamed if holds_keys else tiles.held,
+            tile_n=tiles.held if holds_keys else tiles.streamed,
+            held=tiles.held,
+            streamed=tiles.streamed,
+            channels=tiles.channels,
+            widths=tuning.widths(problem.dim, tiles, problem.dtype),
+            v_widths=tuning.widths(problem.v_dim, tiles, problem.dtype),
+            precision=tuning.PRECISION if in_tf32 else "ieee",
         )
-        tensors = launches.tensors(kernel, problem, config.mask)
-        yield Variant(_KERNELS[kernel], tensors, Params, config, problem.vector, tiles.warps, tiles.stages)
+        if kernel == "forward":
+            tensors = launches.forward_tensors(problem, config.mask)
+        else:
+            tensors = launches.backward_tensors(_KERNELS[kernel], problem, config.mask)
+        params = bias_gradient.Sizes if kernel == "bias" else Params
+        yield Variant(_KERNELS[kernel], tensors, params, config, problem.vector, tiles.warps, tiles.stages)

@@ -6,6 +6,7 @@ A tile's sides are powers of two. Head dim 160 is therefore held as 128 + 32 cha
 import triton
 import triton.language as tl
 
+from attnproc_kernels.attention.common import panels
 from attnproc_kernels.attention.common.indexing import load_tokens
 from attnproc_kernels.runtime.interpreter import score_dot
 
@@ -27,6 +28,13 @@ def load(head, stride, tokens, length, DIM: tl.constexpr, WIDTHS: tl.constexpr, 
 
 
 @triton.jit
+def load_channels(head, stride, tokens, length, channels, DIM: tl.constexpr):
+    """One tile of any channels, for a kernel that takes a wide head a part at a time."""
+    inside = (tokens[:, None] < length) & (channels[None, :] < DIM)
+    return tl.load(head + tokens.to(tl.int64)[:, None] * stride + channels[None, :], inside, 0.0)
+
+
+@triton.jit
 def store(x, pieces, batch, head, heads, tokens, length, DIM: tl.constexpr):
     """Into a contiguous [batch, length, heads, DIM]."""
     starts = x + (((batch * length + tokens) * heads + head) * DIM)[:, None]
@@ -41,20 +49,47 @@ def times(pieces, factor):
 
 
 @triton.jit
-def dot_all(left, right, PRECISION: tl.constexpr):
-    """left @ right^T: every token of one with every token of the other."""
-    products = score_dot(left[0], tl.trans(right[0]), input_precision=PRECISION)
-    if len(left) > 1:
-        products = score_dot(left[1], tl.trans(right[1]), products, input_precision=PRECISION)
-    return products
+def add_to(total, pieces, DIM: tl.constexpr):
+    for i in tl.static_range(len(pieces)):
+        channels = i * pieces[0].shape[1] + tl.arange(0, pieces[i].shape[1])[None, :]
+        panels.add_to(total, pieces[i], tl.arange(0, pieces[i].shape[0])[:, None], channels, DIM)
 
 
 @triton.jit
-def dot_each(left, right):
-    """rowsum(left * right): each token of one with the same token of the other."""
-    products = tl.sum(left[0].to(tl.float32) * right[0].to(tl.float32), 1)
-    if len(left) > 1:
-        products += tl.sum(left[1].to(tl.float32) * right[1].to(tl.float32), 1)
+def _split(x):
+    """(what TF32 holds of x, the rest)"""
+    high = (x.to(tl.int32, bitcast=True) + 0x1000 & -0x2000).to(tl.float32, bitcast=True)
+    return high, x - high
+
+
+@triton.jit
+def dot(left, right, acc, PRECISION: tl.constexpr, TRANSPOSED: tl.constexpr = False):
+    if PRECISION == "split":
+        left_high, left_low = _split(left)
+        right_high, right_low = _split(right)
+        if TRANSPOSED:
+            small = tl.dot(left_low, right_high, tl.dot(left_high, right_low))
+        else:
+            small = tl.dot(left_high, right_low, tl.dot(left_low, right_high))
+        product = tl.dot(left_high, right_high, small)
+        return product if acc is None else acc + product
+    else:
+        return tl.dot(left, right, acc, input_precision=PRECISION)
+
+
+@triton.jit
+def dot_all(left, right, PRECISION: tl.constexpr, TRANSPOSED: tl.constexpr = False):
+    """left @ right^T: every token of one with every token of the other."""
+    if PRECISION == "split":
+        products = dot(left[0], tl.trans(right[0]), None, PRECISION, TRANSPOSED)
+        if len(left) > 1:
+            products = dot(left[1], tl.trans(right[1]), products, PRECISION, TRANSPOSED)
+    elif TRANSPOSED and PRECISION != "ieee":
+        products = tl.trans(dot_all(right, left, PRECISION))
+    else:
+        products = score_dot(left[0], tl.trans(right[0]), input_precision=PRECISION)
+        if len(left) > 1:
+            products = score_dot(left[1], tl.trans(right[1]), products, input_precision=PRECISION)
     return products
 
 
@@ -62,7 +97,7 @@ def dot_each(left, right):
 def accumulate(acc, left, pieces, PRECISION: tl.constexpr):
     """acc + left @ pieces"""
     left = left.to(pieces[0].dtype)
-    added = (tl.dot(left, pieces[0], acc[0], input_precision=PRECISION),)
+    added = (dot(left, pieces[0], acc[0], PRECISION),)
     if len(pieces) > 1:
-        added += (tl.dot(left, pieces[1], acc[1], input_precision=PRECISION),)
+        added += (dot(left, pieces[1], acc[1], PRECISION),)
     return added

@@ -2,74 +2,85 @@
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 
-from attnproc_kernels.attention.common.launches import Kernel
 from attnproc_kernels.attention.problem import SM90_MULTIPROCESSORS, Problem
 from attnproc_kernels.runtime.launch import Card
 
 _SMALLEST = 16  # tl.dot takes nothing smaller
+PRECISION = "split"
+
+Kernel = Literal["forward", "backward", "dq", "wide scores", "wide products", "bias"]
 
 
 class Tiles(NamedTuple):
-    """A program holds `held` tokens (queries; keys for dK/dV), and takes the others `streamed` at a time."""
+    """A program holds `held` tokens of one side, and takes those of the other `streamed` at a time."""
 
     held: int
     streamed: int
     warps: int
     stages: int
+    channels: int = 0  # that a kernel takes at a time, if it does not hold whole heads
 
 
-# By padded head dim, for 16-bit types. For an H100, where these serve what the Hopper kernels do not.
-_SM90: dict[Kernel, dict[int, Tiles]] = {
+Table = dict[Kernel, dict[int, Tiles]]
+"""By padded head dim."""
+
+# For 16-bit types on an H100, where these serve what the Hopper kernels do not.
+_SM90: Table = {
     "forward": {
         64: Tiles(64, 64, 4, 3),
         128: Tiles(128, 64, 8, 3),
         256: Tiles(64, 64, 4, 2),
         512: Tiles(64, 64, 8, 1),
     },
-    "dq": {64: Tiles(128, 64, 8, 3), 128: Tiles(128, 64, 8, 3), 256: Tiles(64, 64, 4, 2), 512: Tiles(64, 32, 8, 1)},
-    "dkv": {64: Tiles(64, 64, 4, 3), 128: Tiles(128, 32, 8, 3), 256: Tiles(32, 64, 8, 2), 512: Tiles(16, 32, 4, 2)},
+    "backward": {64: Tiles(64, 64, 4, 3), 128: Tiles(128, 32, 8, 3)},
+    "dq": {64: Tiles(128, 64, 4, 4, 64), 128: Tiles(128, 64, 4, 3, 128)},
+    "wide scores": dict.fromkeys((256, 512), Tiles(128, 128, 8, 3, 64)),
+    "wide products": dict.fromkeys((256, 512), Tiles(128, 64, 8, 4, 256)),
 }
 # For a call that `is_small`, at a padded head dim of 128.
-_SM90_SMALL: dict[Kernel, Tiles] = {
-    "forward": Tiles(64, 64, 4, 2),
-    "dq": Tiles(64, 64, 4, 2),
-    "dkv": Tiles(64, 32, 4, 2),
-}
-# In two pieces, dK and dV of a head up to 192 wide leave registers for twice the keys.
-_SM90_SPLIT_DKV = Tiles(64, 32, 4, 2)
-# Not measured: sized so that the accumulators stay in registers and the buffers fit 99 KB.
-_OTHERS: dict[Kernel, dict[int, Tiles]] = {
+_SM90_SMALL: dict[Kernel, Tiles] = {"forward": Tiles(64, 64, 4, 2), "backward": Tiles(64, 32, 4, 2)}
+_SMALL_WIDE: dict[Kernel, Tiles] = {"wide scores": Tiles(64, 64, 4, 3, 64), "wide products": Tiles(64, 64, 4, 3, 64)}
+_OTHERS: Table = {
     "forward": {
         64: Tiles(128, 64, 4, 2),
         128: Tiles(128, 32, 4, 2),
         256: Tiles(64, 32, 4, 2),
         512: Tiles(32, 16, 4, 2),
     },
-    "dq": {64: Tiles(64, 64, 4, 2), 128: Tiles(64, 32, 4, 2), 256: Tiles(32, 32, 4, 2), 512: Tiles(16, 16, 4, 2)},
-    "dkv": {64: Tiles(64, 32, 4, 2), 128: Tiles(64, 32, 4, 2), 256: Tiles(32, 16, 4, 2), 512: Tiles(16, 16, 4, 2)},
+    "backward": {64: Tiles(64, 32, 4, 2), 128: Tiles(64, 32, 4, 2)},
+    "dq": {64: Tiles(128, 32, 4, 4, 64), 128: Tiles(128, 32, 4, 3, 128)},
+    "wide scores": dict.fromkeys((256, 512), Tiles(128, 128, 8, 3, 32)),
+    "wide products": dict.fromkeys((256, 512), Tiles(128, 32, 4, 3, 128)),
+}
+# float32 takes three products for each, and twice the room.
+_FLOAT32: Table = {
+    "forward": {64: Tiles(64, 32, 4, 2), 128: Tiles(32, 32, 4, 1), 256: Tiles(16, 16, 4, 1), 512: Tiles(16, 16, 8, 1)},
+    "backward": {64: Tiles(64, 32, 4, 2), 128: Tiles(32, 32, 4, 1)},
+    "dq": dict.fromkeys((64, 128), Tiles(128, 32, 4, 2, 64)),
+    "wide scores": dict.fromkeys((256, 512), Tiles(64, 64, 8, 2, 16)),
+    "wide products": dict.fromkeys((256, 512), Tiles(64, 16, 4, 2, 64)),
 }
 # Over a prompt's keys a program is bound by latency, so it is small, and many share a multiprocessor.
-_FEW_KEYS: dict[Kernel, Tiles] = {"forward": Tiles(64, 32, 4, 2), "dq": Tiles(64, 32, 4, 2), "dkv": Tiles(64, 32, 4, 2)}
-# float32 takes three products for each, and twice the room.
-_FLOAT32 = {64: Tiles(64, 32, 4, 2), 128: Tiles(32, 32, 4, 1), 256: Tiles(16, 16, 4, 1), 512: Tiles(16, 16, 8, 1)}
+_FEW_KEYS = Tiles(64, 32, 4, 2)
+_BIAS = Tiles(64, 64, 4, 1)
 # The interpreter's time goes by the number of tiles. Unequal sides expose mixed-up indices.
-_INTERPRETED = Tiles(128, 64, 4, 1)
+_INTERPRETED = Tiles(128, 64, 4, 1, 128)
 
 
 def padded(dim: int) -> int:
     return max(_SMALLEST, 1 << (dim - 1).bit_length())
 
 
-def widths(dim: int, tiles: Tiles) -> tuple[int, int]:
-    """Of a head's two pieces. The second is 0 unless it saves 32 channels or more."""
+def widths(dim: int, tiles: Tiles, dtype: torch.dtype) -> tuple[int, int]:
+    """Of a head's two pieces. The second is 0 unless it saves 64 bytes a token or more."""
     half = padded(dim) // 2
     rest = padded(dim - half)
     # With 32 tokens held, two pieces take twice as long as one padded piece.
-    return (half, rest) if half - rest >= 32 and tiles.held >= 64 else (2 * half, 0)
+    return (half, rest) if (half - rest) * dtype.itemsize >= 64 and tiles.held >= 64 else (2 * half, 0)
 
 
 def is_small(problem: Problem, q_shape: torch.Size, v_shape: torch.Size) -> bool:
@@ -84,7 +95,7 @@ def candidates(kernel: Kernel, problem: Problem, card: Card, small: bool) -> Ite
     """The preferred tiles, then ever smaller ones for a card on which those do not fit."""
     tiles = _preferred(kernel, problem, card, small)
     on_amd = card.target is not None and card.target.backend == "hip"
-    if on_amd and kernel == "dkv" and problem.mask_by_query and problem.mask_dtype == torch.bool:
+    if on_amd and kernel == "backward" and problem.mask_by_query and problem.mask_dtype == torch.bool:
         # In the last step of a pipelined loop, Triton 3.9 asks shared memory for a tile of single bits, and fails.
         tiles = tiles._replace(stages=1)
     while True:
@@ -105,14 +116,16 @@ def _preferred(kernel: Kernel, problem: Problem, card: Card, small: bool) -> Til
     width = max(64, padded(problem.dim), padded(problem.v_dim))
     if card.target is None:
         return _INTERPRETED
+    if kernel == "bias":
+        return _BIAS
     if problem.dtype == torch.float32:
-        return _FLOAT32[width]
+        return _FLOAT32[kernel][width]
+    if kernel in _SMALL_WIDE and (small or problem.few_keys):
+        return _SMALL_WIDE[kernel]
     if problem.few_keys and width <= 256:
-        return _FEW_KEYS[kernel]
+        return _FEW_KEYS._replace(channels=width)
     if card.target.arch != 90:
         return _OTHERS[kernel][width]
-    if small and width == 128:
+    if small and width == 128 and kernel in _SM90_SMALL:
         return _SM90_SMALL[kernel]
-    if kernel == "dkv" and 128 < max(problem.dim, problem.v_dim) <= 192 and not small:
-        return _SM90_SPLIT_DKV
     return _SM90[kernel][width]

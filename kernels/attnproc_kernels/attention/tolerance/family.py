@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
-from attnproc_kernels.attention.common import block_mask
+from attnproc_kernels.attention.common import packing
 from attnproc_kernels.attention.common.binder import Pass
 from attnproc_kernels.attention.common.params import Inputs
 from attnproc_kernels.attention.tolerance.routes import RouteLaunch
@@ -17,5 +17,5 @@ class FamilyRoutes:
 
     def bind(self, route: int, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) -> RouteLaunch:
         chosen, inputs = self.passes[route], Inputs(q, k, v, mask, scale)
-        launch, pack = chosen.bind(inputs), block_mask.bind(chosen.mask, inputs)
+        launch, pack = chosen.bind(inputs), packing.bind(chosen.mask, inputs)
         return lambda x: launch(x.q, x.k, x.v, x.out, x.stats, *pack(x.mask), x.lists, x.routes, x.grid)

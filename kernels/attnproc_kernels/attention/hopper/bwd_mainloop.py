@@ -1,0 +1,233 @@
+"""One consumer's 64 keys against a block of queries, in the backward pass. Tiles are transposed: [keys, queries].
+
+    S = K Q^T     dP = V dO^T     dV += P dO     dK += dS Q     dQ's share = dS^T K
+
+The last product sums over the keys of both consumers, so they exchange dS through shared memory, and each makes half of
+the share. They do that one step late. Neither then waits for the other, and they can take turns at the softmax.
+"""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import (
+    fence_async_shared,
+    mbarrier,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
+
+from attnproc_kernels.attention.common import mask_gluon
+from attnproc_kernels.attention.common.block_mask import extent_of
+from attnproc_kernels.attention.common.block_range import query_blocks
+from attnproc_kernels.attention.common.indexing import WorkTile
+from attnproc_kernels.attention.common.params import Params
+from attnproc_kernels.attention.hopper import dq_sums
+from attnproc_kernels.attention.hopper.bwd_preprocess import LARGE, LESS_DELTA, OFFSET, ROW_REF, TERMS
+from attnproc_kernels.attention.hopper.compat import barrier
+from attnproc_kernels.attention.hopper.pipeline import (
+    Channel,
+    consumer_release,
+    consumer_wait,
+    matrix,
+    pingpong_arrive,
+    pingpong_wait,
+    read_scalar,
+    stage_of,
+)
+from attnproc_kernels.attention.hopper.tickets import Tickets
+from attnproc_kernels.attention.hopper.tile import WGMMA_M, accumulator, as_operand, row_indices, start_product, zeros
+
+
+class Results(NamedTuple):
+    dk: gl.tensor
+    dv: gl.tensor
+    dk_sums: gl.tensor  # as `split_q` lays them out
+    dv_sums: gl.tensor
+
+
+class Context(NamedTuple):
+    """What a block's warps share."""
+
+    q: Channel
+    k: Channel  # a buffer for each consumer, and all of K and V in one stage
+    v: Channel
+    d_out: Channel
+    terms: Channel  # in dO's pipeline
+    ds: gl.shared_memory_descriptor  # [two steps x consumers, keys, queries]
+    ds_full: gl.shared_memory_descriptor  # also says that both consumers have read the dS of the step before
+    shares: dq_sums.Shares
+    tickets: Tickets
+    results: Results
+    mask: gl.tensor | None
+    lists: gl.tensor | None
+    params: Params
+
+
+class Keys(NamedTuple):
+    """What a consumer knows of its keys, for all the queries of one head."""
+
+    tile: WorkTile  # with the head of the queries
+    biases: gl.tensor  # [keys, 1]: a key bias; or else -inf where a key is hidden or past the end, and 0 elsewhere
+    hides_any: gl.tensor
+
+
+@gluon.jit
+def keys_of(ctx, tile, C: gl.constexpr):
+    params, keys = ctx.params, row_indices(tile.first, C.tile_m)[:, None]
+    biases, hides_any = gl.where(keys < params.keys, 0.0, float("-inf")), tile.first + WGMMA_M > params.keys
+    if C.mask.packed and not C.mask.by_query:
+        level = mask_gluon.load_level(ctx.mask, mask_gluon.strip_of(tile, params, C), tile.first, params, C)
+        if C.mask.biased:
+            biases, hides_any = mask_gluon.biases_of(ctx.mask, level, tile, keys, params, C), gl.to_tensor(False)
+        else:
+            biases = gl.where(mask_gluon.is_kept(ctx.mask, tile, keys, params, C), 0.0, float("-inf"))
+            hides_any = level != -1
+    return Keys(tile, biases, hides_any)
+
+
+@gluon.jit
+def _terms(ctx, stage, WHICH: gl.constexpr, COUNT: gl.constexpr, C: gl.constexpr):
+    return ctx.terms.buffers.index(stage).reshape([TERMS * C.tile_m]).slice(WHICH * C.tile_m, COUNT)
+
+
+@gluon.jit
+def _term(ctx, stage, WHICH: gl.constexpr, C: gl.constexpr):
+    """[1, queries]"""
+    return _terms(ctx, stage, WHICH, C.tile_m, C).load(gl.SliceLayout(0, accumulator(C.tile_m)))[None, :]
+
+
+@gluon.jit
+def _level(ctx, keys, query, C: gl.constexpr):
+    if C.mask.transposed:
+        extent = extent_of(ctx.params, C)
+        return mask_gluon.load_level(ctx.mask, mask_gluon.strip_of(keys.tile, extent, C), query, extent, C)
+    else:
+        return 0
+
+
+@gluon.jit
+def _masked(scores, ctx, keys, query, level, C: gl.constexpr):
+    """But for `keys.hides_any`."""
+    params = ctx.params
+    batch, head, first = keys.tile
+    if C.mask.transposed:
+        scores = mask_gluon.apply_packed(scores, ctx.mask, level, keys.tile, query, extent_of(params, C), C)
+    elif C.mask.in_place:
+        scores = mask_gluon.apply_in_place(scores, ctx.mask, WorkTile(batch, head, query), first, params, C, True)
+    elif C.mask.biased:
+        scores = gl.fma(scores, params.scale, keys.biases)
+    return mask_gluon.apply_band(scores, query_blocks(first, WGMMA_M, params, C), query, first, params, C, True)
+
+
+@gluon.jit
+def _held(channel, position, CONSUMER: gl.constexpr):
+    """A consumer's K or V. With a constant index the compiler would keep every slice's descriptor in a register."""
+    return matrix(channel.buffers, CONSUMER + (position >> 31))
+
+
+@gluon.jit
+def _start_dp(ctx, stage, position, CONSUMER: gl.constexpr, C: gl.constexpr):
+    v, d_out = _held(ctx.v, position, CONSUMER), matrix(ctx.d_out.buffers, stage)
+    if C.exp & 1:
+        return start_product(v, d_out, C.v_dim, onto=gl.broadcast(_term(ctx, stage, LESS_DELTA, C), zeros(C.tile_m))[0])
+    else:
+        return start_product(v, d_out, C.v_dim)
+
+
+@gluon.jit
+def _await_ds(ctx, position):
+    mbarrier.wait(ctx.ds_full.index(position & 1), position >> 1 & 1)
+
+
+@gluon.jit
+def _p_and_ds(ctx, keys, query, position, CONSUMER: gl.constexpr, C: gl.constexpr):
+    level = _level(ctx, keys, query, C)
+    q = matrix(ctx.q.buffers, consumer_wait(ctx.q.pipeline, position))
+    if C.exp & 4:
+        pingpong_wait(CONSUMER)
+    pending_scores = start_product(_held(ctx.k, position, CONSUMER), q, C.dim)
+    stage = consumer_wait(ctx.d_out.pipeline, position)
+    if C.mask.by_query:  # The mask's entries need the registers that dP is about to take.
+        scores = _masked(warpgroup_mma_wait(0, deps=[pending_scores]), ctx, keys, query, level, C)
+    pending_dp = _start_dp(ctx, stage, position, CONSUMER, C)
+    is_large = read_scalar(_terms(ctx, stage, LARGE, 1, C), 4) != 0
+    if not C.mask.by_query:
+        scores = _masked(warpgroup_mma_wait(1, deps=[pending_scores]), ctx, keys, query, level, C)
+    if C.exp & 2:
+        pingpong_wait(CONSUMER)
+    # Each arm has exponentials of its own, spelled apart. Made after the branch, they sink below the wait for dP.
+    if is_large | keys.hides_any:
+        scores = gl.where(keys.biases == float("-inf"), float("-inf"), scores - _term(ctx, stage, ROW_REF, C))
+        exponents = gl.fma(scores, ctx.params.scale_log2, _term(ctx, stage, OFFSET, C))
+        p = gl.inline_asm_elementwise("ex2.approx.ftz.f32 $0, $1;", "=f,f", [exponents], gl.float32, True, 1)
+    else:
+        p = gl.exp2(gl.fma(scores, ctx.params.scale_log2, _term(ctx, stage, OFFSET, C)))
+    if C.exp & 6:
+        pingpong_arrive(CONSUMER, C)
+    _await_ds(ctx, position - 1)  # Any later, and ptxas would leave half of dS undone across it, and spill.
+    dp = warpgroup_mma_wait(0, deps=[pending_dp])
+    if not C.exp & 1:
+        dp += _term(ctx, stage, LESS_DELTA, C)
+    return p, p * dp
+
+
+@gluon.jit
+def _start_dq(ctx, position, CONSUMER: gl.constexpr, C: gl.constexpr):
+    """This consumer's half of the share of step `position`: of the queries if they are 128, or else of the channels."""
+    part = zeros(WGMMA_M)
+    for each in gl.static_range(C.consumers):
+        ds, k = ctx.ds.index((position & 1) * C.consumers + each), _held(ctx.k, position + 1, each)
+        if C.tile_m > WGMMA_M:
+            ds = ds.slice(CONSUMER * WGMMA_M, WGMMA_M, 1)
+        else:
+            k = k.slice(CONSUMER * WGMMA_M, WGMMA_M, 1)
+        part = warpgroup_mma(ds.permute((1, 0)), k, part, use_acc=each > 0, is_async=True)
+    return part
+
+
+@gluon.jit
+def step(ctx, keys, acc_dk, acc_dv, query, position, is_first, CONSUMER: gl.constexpr, C: gl.constexpr):
+    """A tile's first step has no dS before it. To keep the products free of branches it makes a share all the same."""
+    p, ds = _p_and_ds(ctx, keys, query, position, CONSUMER, C)
+    p, ds = as_operand(p, ctx.ds.dtype, C.v_width), as_operand(ds, ctx.ds.dtype, C.width)
+    q = matrix(ctx.q.buffers, stage_of(ctx.q.pipeline, position))
+    d_out = matrix(ctx.d_out.buffers, stage_of(ctx.d_out.pipeline, position))
+    if C.exp & 16:
+        pending_dk = warpgroup_mma(ds, q, acc_dk, is_async=True)
+    pending_dq = _start_dq(ctx, position - 1, CONSUMER, C)
+    pending_dv = warpgroup_mma(p, d_out, acc_dv, is_async=True)
+    if not C.exp & 16:
+        pending_dk = warpgroup_mma(ds, q, acc_dk, is_async=True)
+    ctx.ds.index((position & 1) * C.consumers + CONSUMER).store(gl.convert_layout(ds, accumulator(C.tile_m)))
+    if C.exp & 16:
+        part, acc_dk, ds = warpgroup_mma_wait(1, deps=[pending_dq, pending_dk, ds])
+    else:
+        part = warpgroup_mma_wait(2, deps=[pending_dq])
+    if not is_first:
+        dq_sums.write_part(ctx.shares, position - 1, part, CONSUMER)
+    fence_async_shared()
+    barrier()
+    mbarrier.arrive(ctx.ds_full.index(position & 1))
+    dq_sums.hand_over(ctx.shares, position - 1, not is_first, CONSUMER, C)
+    if C.exp & 16:
+        consumer_release(ctx.q.pipeline, position)
+        acc_dv, p = warpgroup_mma_wait(0, deps=[pending_dv, p])
+        consumer_release(ctx.d_out.pipeline, position)
+    else:
+        acc_dv, p = warpgroup_mma_wait(1, deps=[pending_dv, p])
+        consumer_release(ctx.d_out.pipeline, position)
+        acc_dk, ds = warpgroup_mma_wait(0, deps=[pending_dk, ds])
+        consumer_release(ctx.q.pipeline, position)
+    return acc_dk, acc_dv
+
+
+@gluon.jit
+def last_share(ctx, position, CONSUMER: gl.constexpr, C: gl.constexpr):
+    """That of a tile's last step, which was at `position`."""
+    _await_ds(ctx, position)
+    part = warpgroup_mma_wait(0, deps=[_start_dq(ctx, position, CONSUMER, C)])
+    dq_sums.write_part(ctx.shares, position, part, CONSUMER)
+    fence_async_shared()
+    barrier()
+    dq_sums.hand_over(ctx.shares, position, True, CONSUMER, C)
