@@ -64,8 +64,8 @@ def _hopper_refusals(call: Call) -> Iterator[str]:
         yield "needs a positive scale"
 
 
-def _mma_refusals(call: Call) -> Iterator[str]:
-    yield from _gluon_refusals(mma_tuning.TABLES, max(mma_tuning.WIDTHS), call)
+def _mma_refusals(kernel: mma_tuning.Kernel, call: Call) -> Iterator[str]:
+    yield from _gluon_refusals(mma_tuning.TABLES, mma_tuning.widest(kernel, cards.architecture(call.device)), call)
     if not call.problem.masks_keys_at_most:
         yield "needs a positive scale, and no mask but a bool one of shape [batch, 1, 1, keys]"
 
@@ -95,13 +95,13 @@ class Entry(NamedTuple):
 
 FORWARD = {
     "hopper": Entry("hopper", _hopper_refusals, _hopper_tiling),
-    "mma": Entry("mma", _mma_refusals),
+    "mma": Entry("mma", partial(_mma_refusals, "forward")),
     "triton": Entry("portable", _portable_refusals, _portable_size),
 }
 # Any of these is right on the statistics of any forward kernel. The last takes whatever a forward kernel takes.
 BACKWARD = {
     "hopper": Entry("hopper", _hopper_backward_refusals),
-    "mma": Entry("mma", _mma_refusals),
+    "mma": Entry("mma", partial(_mma_refusals, "backward")),
     "triton": Entry("portable", _portable_refusals, _portable_size),
 }
 
@@ -141,8 +141,8 @@ def passed_over(backend: Backend[Call], call: Call) -> Iterator[str]:
     problem, keys = call.problem, call.v_shape[1]
     if triton_support.interpreting():
         yield 'Triton\'s interpreter is slow, so it serves only backend="triton"'
-    elif problem.causal and backend.name != "triton":
-        yield "is not tuned for causal attention"
+    elif problem.causal and not problem.training and backend.name != "triton":
+        yield "is not tuned for causal inference"
     elif backend.name == "hopper" and (where := hopper_tuning.loses_to_portable(problem, call.q_shape, keys)):
         yield f"is slower than the portable kernels {where}"
     elif problem.wide_float32:

@@ -21,7 +21,7 @@ from attnproc_kernels.attention.common.panel_sizes import Grid, Workspace
 from attnproc_kernels.attention.common.panels import Origin
 from attnproc_kernels.attention.common.params import Inputs, Params
 from attnproc_kernels.attention.problem import Problem
-from attnproc_kernels.runtime.launch import Card, Integers, Pointer, Variant
+from attnproc_kernels.runtime.launch import Integers, Pointer, Variant
 
 _GIVEN = ("q", "k", "v", "d_out", "out", "stats", "dq", "dk", "dv", "d_mask", "mask")
 
@@ -58,14 +58,14 @@ def forward_pass(variant: Variant) -> Pass:
     return Pass({"forward": variant}, variant.config.mask, bind)
 
 
-def backward_pass(stages: Mapping[str, Stage], grid: Grid, problem: Problem, card: Card) -> Pass:
+def backward_pass(stages: Mapping[str, Stage], grid: Grid, problem: Problem) -> Pass:
     kind, rows = next(iter(stages.values())).variant.config.mask, max(4096 // next_power_of_2(problem.v_dim), 16)
     tensors = backward_tensors(negated_deltas, problem, kind)
     variants = {"deltas": Variant(negated_deltas, tensors, Params, (rows, problem.v_dim), problem.vector)}
     variants |= {name: stage.variant for name, stage in stages.items()}
     if not grid.stores_p:
         variants["combine"] = split_q.variant(problem)
-    return Pass(variants, kind, partial(_bind_backward, variants, stages, grid, problem, card))
+    return Pass(variants, kind, partial(_bind_backward, variants, stages, grid, problem))
 
 
 def resident_programs(variant: Variant, problem: Problem) -> int:
@@ -95,11 +95,11 @@ def _tensor_names(kernel: Any) -> list[str]:
 
 
 def _bind_backward(
-    variants: Mapping[str, Variant], stages: Mapping[str, Stage], grid: Grid, problem: Problem, card: Card, inputs: Inputs
+    variants: Mapping[str, Variant], stages: Mapping[str, Stage], grid: Grid, problem: Problem, inputs: Inputs
 ) -> Launch:
     params = Params.of(inputs, grid.tile_m, grid.tile_n)
     delta_tiles = query_tiles(params, variants["deltas"].config[0])
-    params = panel_sizes.choose(params, problem, grid, card.multiprocessors, inputs.workspace)
+    params = panel_sizes.choose(params, problem, grid, inputs.workspace)
     origins, sizes = list(panel_sizes.origins(params)), Workspace.of(params, problem)._asdict()
     scores = sizes.pop("scores")
     if problem.mask_grad and inputs.mask is not None:

@@ -12,18 +12,19 @@ from attnproc_kernels.attention.problem import Problem
 _GRAIN = panels.GRAIN.value
 _MOST_SCORES = 2**30  # The kernels index dS in 32 bits.
 _WAVES = (1 / 16, 1 / 4, 1 / 2, 1, 2, 3, 4, 6, 8)
-# What it costs to start and end a program, and a launch, in the tokens that take as long to stream.
-_START_COST = 192
-# The main loop makes four products, and dQ's one is bound by memory.
-_DQ_COST = 0.3
+# Costs are in multiply-adds. To read a score or to write one takes as long as so many.
+_MEMORY_COST = 80
+# To start and end a program takes as long as to stream so many tokens. So does a launch, for a whole wave.
+_START_COST = 128
 
 
 class Grid(NamedTuple):
-    """What the choice depends on, of the kernel that makes dK and dV."""
+    """What the choice depends on, of the card and of the kernel that makes dK and dV."""
 
     tile_m: int
     tile_n: int
-    slots: int  # the programs that the card runs at once
+    slots: int  # the tiles of keys that the card works on at once
+    multiprocessors: int
     stores_p: bool = False  # and leaves dK and dV to plain products, which have no splits
 
 
@@ -47,7 +48,7 @@ class Workspace(NamedTuple):
         return self.scores * problem.dtype.itemsize * (1 + grid.stores_p) + 4 * sum(self[1:])
 
 
-def choose(params: Params, problem: Problem, grid: Grid, multiprocessors: int, workspace: int) -> Params:
+def choose(params: Params, problem: Problem, grid: Grid, workspace: int) -> Params:
     """`params`, with its panel and splits. A `workspace` of 0 gives the smallest panels."""
     smallest = params._replace(panel=Panel(1, min(params.keys, _GRAIN), min(params.queries, _GRAIN)))
     if not workspace:
@@ -60,17 +61,19 @@ def choose(params: Params, problem: Problem, grid: Grid, multiprocessors: int, w
         return whole
     # A float32 dQ is allowed beside the workspace, and the deltas are taken from it.
     room = workspace + 4 * params.batch * params.heads * params.queries * (problem.dim - 1)
-    costs = {each: _cost(each, grid, multiprocessors) for each in _candidates(params, problem, grid, room)}
+    costs = {each: _cost(each, problem, grid) for each in _candidates(params, problem, grid, room)}
     least = min(costs.values(), default=0)
     return min((each for each, cost in costs.items() if cost <= 1.02 * least), key=size, default=smallest)
 
 
 def origins(params: Params) -> Iterator[panels.Origin]:
-    kv_heads, keys, queries = params.panel
-    for kv_head, key, query in itertools.product(
-        range(0, params.batch * params.kv_heads, kv_heads), range(0, params.keys, keys), range(0, params.queries, queries)
-    ):
+    starts = (range(0, length, side) for length, side in zip(_whole(params), params.panel, strict=True))
+    for kv_head, key, query in itertools.product(*starts):
         yield panels.Origin(kv_head, key // _GRAIN, query // _GRAIN)
+
+
+def _whole(params: Params) -> Panel:
+    return Panel(params.batch * params.kv_heads, params.keys, params.queries)
 
 
 def _rounded_up(tokens: int) -> int:
@@ -78,40 +81,49 @@ def _rounded_up(tokens: int) -> int:
 
 
 def _with_splits(params: Params, grid: Grid) -> Params:
-    if grid.stores_p or params.panel[:2] != (params.batch * params.kv_heads, params.keys):
+    if grid.stores_p or params.panel[:2] != _whole(params)[:2]:
         return params
     return params._replace(splits=split_q.count(params.n_tiles, params.panel.queries, grid.tile_m, grid.slots))
 
 
 def _candidates(params: Params, problem: Problem, grid: Grid, room: int) -> Iterator[Params]:
     """Heads and keys that make some number of waves, each with as many queries as then fit."""
-    all_heads, tiles_a_head = params.batch * params.kv_heads, math.ceil(params.keys / grid.tile_n)
-    programs = [int(waves * grid.slots) for waves in _WAVES]
-    whole_heads = [count // tiles_a_head for count in programs] + [all_heads >> halvings for halvings in range(8)]
+    all_heads, tiles_a_head = _whole(params).kv_heads, math.ceil(params.keys / grid.tile_n)
+    tiles = [int(waves * grid.slots) for waves in _WAVES]
+    whole_heads = [count // tiles_a_head for count in tiles] + [-(-all_heads >> halvings) for halvings in range(8)]
     sides = {(min(max(heads, 1), all_heads), params.keys) for heads in whole_heads}
-    for heads, count in itertools.product((1, 2, 3, 4, 6, 8, 12), programs):
+    for heads, count in itertools.product((1, 2, 3, 4, 6, 8, 12), tiles):
         sides.add((min(heads, all_heads), min(max(count // heads * grid.tile_n // _GRAIN, 1) * _GRAIN, params.keys)))
+
+    def fits(candidate: Params) -> bool:
+        needed = Workspace.of(candidate, problem)
+        return needed.bytes(problem, grid) <= room and needed.scores <= _MOST_SCORES
+
     for heads, keys in sorted(sides):
-        scores = Workspace.of(params._replace(panel=Panel(heads, keys, 1)), problem).scores // _GRAIN * params.queries
-        fewest = math.ceil(scores / min(room // (problem.dtype.itemsize * (1 + grid.stores_p)), _MOST_SCORES))
-        for cuts in (fewest, fewest + 1, fewest + fewest // 4, 2 * fewest):
-            queries = min(_rounded_up(math.ceil(params.queries / cuts)), params.queries)
-            candidate = _with_splits(params._replace(panel=Panel(heads, keys, queries)), grid)
-            if (needed := Workspace.of(candidate, problem)).bytes(problem, grid) <= room and needed.scores <= _MOST_SCORES:
-                yield candidate
+        cuts, queries = 1, params.queries
+        while not fits(candidate := _with_splits(params._replace(panel=Panel(heads, keys, queries)), grid)):
+            if queries <= _GRAIN:
                 break
+            cuts += cuts // 8 + 1
+            queries = _rounded_up(math.ceil(params.queries / cuts))
+        else:
+            yield candidate
 
 
-def _cost(params: Params, grid: Grid, multiprocessors: int) -> float:
-    """Of all panels, in the scores that the main loop could have made meanwhile."""
-    group, total = params.heads // params.kv_heads, 0.0
-    lengths = params.batch * params.kv_heads, params.keys, params.queries
+def _cost(params: Params, problem: Problem, grid: Grid) -> float:
+    group, needed, total = params.heads // params.kv_heads, Workspace.of(params, problem), 0.0
     # Along each axis: (size, count) of the whole panels, and of the rest.
-    cuts = [((side, length // side), (length % side, 1)) for side, length in zip(params.panel, lengths, strict=True)]
+    cuts = [((side, end // side), (end % side, 1)) for side, end in zip(params.panel, _whole(params), strict=True)]
     for (heads, a), (keys, b), (queries, c) in itertools.product(*cuts):
-        if heads and keys and queries:
-            waves = math.ceil(heads * math.ceil(keys / grid.tile_n) * params.splits / grid.slots)
-            main = waves * grid.slots * grid.tile_n * (group * queries / params.splits + _START_COST)
-            waves = math.ceil(heads * group * math.ceil(queries / _GRAIN) / multiprocessors)
-            total += a * b * c * (main + _DQ_COST * waves * multiprocessors * _GRAIN * (keys + 2 * _START_COST))
+        if not (heads and keys and queries):
+            continue
+        waves = math.ceil(heads * math.ceil(keys / grid.tile_n) * params.splits / grid.slots)
+        streamed = waves * (group * queries / params.splits + _START_COST) + _START_COST
+        main = streamed * grid.slots * grid.tile_n * 2 * (problem.dim + problem.v_dim)
+        waves = math.ceil(heads * group * math.ceil(queries / _GRAIN) / grid.multiprocessors)
+        dq = (waves * (keys + _START_COST) + _START_COST) * grid.multiprocessors * _GRAIN * max(problem.dim, _MEMORY_COST)
+        carried = needed.dk_sums + needed.dv_sums + needed.dq_sums * queries / params.queries
+        if problem.mask_grad and params.panel != _whole(params):
+            carried += needed.scores
+        total += a * b * c * (main + dq + 4 * carried * _MEMORY_COST)
     return total

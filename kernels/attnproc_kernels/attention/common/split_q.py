@@ -3,6 +3,7 @@
 Each split leaves float32 sums, [splits, batch x kv_heads, keys, dim], and a last launch adds them in a fixed order.
 """
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -19,7 +20,7 @@ from attnproc_kernels.runtime.launch import Pointer, Variant
 SUMS = Pointer(torch.float32, 4)
 _BLOCK = tl.constexpr(512)
 # What it costs to start and end a program, and to add up the splits, in the queries that take as long.
-_PROGRAM_COST, _COMBINING_COST = 96, 256
+_PROGRAM_COST, _COMBINING_COST = 96, 64
 
 
 class _Sizes(NamedTuple):
@@ -32,11 +33,12 @@ class _Sizes(NamedTuple):
 def count(n_tiles: int, queries: int, step: int, slots: int) -> int:
     """The number that ends soonest, where the card runs `slots` programs at once, and each takes `step` queries."""
 
-    def cost(splits: int) -> int:
+    def cost(splits: int) -> float:
         share = cdiv(queries, splits * step) * step
-        return cdiv(n_tiles * splits, slots) * (share + _PROGRAM_COST) + _COMBINING_COST * (splits > 1)
+        waves = n_tiles * splits / slots
+        return math.ceil(waves) * (share + _PROGRAM_COST) + (splits > 1) * (1 + waves) * _COMBINING_COST
 
-    return min(range(1, max(3 * slots // n_tiles, 1) + 1), key=cost)
+    return min(range(1, 3 * slots // n_tiles + 1), key=cost) if n_tiles < slots else 1
 
 
 @triton.jit

@@ -32,6 +32,9 @@ from attnproc_kernels.attention.hopper.pipeline import (
 )
 from attnproc_kernels.attention.hopper.tile import WGMMA_M, zeros
 
+# Shared memory has no room for as many as Q has. A step needs its dO later than its Q, and gives it back sooner.
+_D_OUT_STAGES = gl.constexpr(2)
+
 
 @gluon.jit
 def _load_keys(ctx, tile, position, C: gl.constexpr):
@@ -84,8 +87,6 @@ def _adder(ctx, ADDER: gl.constexpr, C: gl.constexpr):
                 if position & dq_sums.ADDERS - 1 == ADDER:
                     block = block_index(tile.batch, head, tickets.query_at(walk, step, C), params, C)
                     turn = tickets.turn_at(walk, step, tile, params, C)
-                    if C.exp & 8:
-                        turn = gl.minimum(turn, 1)
                     dq_sums.add_share(ctx.shares, position, block, turn, tile.first // TILE + 1, ADDER, C)
                 position += 1
         tiles_done += 1
@@ -115,7 +116,7 @@ def _store(result, sums, acc, tile, split, params, DIM: gl.constexpr):
 @gluon.jit
 def _consumer(ctx, CONSUMER: gl.constexpr, C: gl.constexpr):
     params, tiles_done, position = ctx.params, gl.to_tensor(0), gl.to_tensor(0)
-    if C.consumers - 1 == CONSUMER and C.exp & 6:
+    if C.consumers - 1 == CONSUMER:  # The first consumer must not wait for a turn that nobody has taken yet.
         pingpong_arrive(CONSUMER, C)
     ticket = tickets.read(ctx.tickets, tiles_done, 4)
     while tickets.is_work(ticket, params):
@@ -145,14 +146,14 @@ def _consumer(ctx, CONSUMER: gl.constexpr, C: gl.constexpr):
 
 @gluon.jit
 def hopper_backward(q, k, v, d_out, terms, dq, dk, dv, dk_sums, dv_sums, counters, mask, lists, params, C: gl.constexpr):
-    held, with_d_out = new_pipeline(1, C.consumers), new_pipeline(C.d_out_stages, C.consumers)
-    TERMS_SHAPE: gl.constexpr = [C.d_out_stages, terms.block_type.shape[0], terms.block_type.shape[1]]
+    held, with_d_out = new_pipeline(1, C.consumers), new_pipeline(_D_OUT_STAGES, C.consumers)
+    TERMS_SHAPE: gl.constexpr = [_D_OUT_STAGES, terms.block_type.shape[0], terms.block_type.shape[1]]
     DS_LAYOUT: gl.constexpr = gl.NVMMASharedLayout(128, 16)
     ctx = Context(
         Channel(q, new_buffers(q, C.stages), new_pipeline(C.stages, C.consumers)),
         Channel(k, new_buffers(k, C.consumers), held),
         Channel(v, new_buffers(v, C.consumers), held),
-        Channel(d_out, new_buffers(d_out, C.d_out_stages), with_d_out),
+        Channel(d_out, new_buffers(d_out, _D_OUT_STAGES), with_d_out),
         Channel(terms, gl.allocate_shared_memory(gl.float32, TERMS_SHAPE, terms.layout), with_d_out),
         gl.allocate_shared_memory(q.dtype, [2 * C.consumers, WGMMA_M, C.tile_m], DS_LAYOUT),
         new_barriers(2, C.consumers),

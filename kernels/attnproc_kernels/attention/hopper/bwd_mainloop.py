@@ -34,6 +34,7 @@ from attnproc_kernels.attention.hopper.pipeline import (
     pingpong_wait,
     read_scalar,
     stage_of,
+    uniform,
 )
 from attnproc_kernels.attention.hopper.tickets import Tickets
 from attnproc_kernels.attention.hopper.tile import WGMMA_M, accumulator, as_operand, row_indices, start_product, zeros
@@ -68,22 +69,30 @@ class Keys(NamedTuple):
     """What a consumer knows of its keys, for all the queries of one head."""
 
     tile: WorkTile  # with the head of the queries
-    biases: gl.tensor  # [keys, 1]: a key bias; or else -inf where a key is hidden or past the end, and 0 elsewhere
-    hides_any: gl.tensor
+    hides_any: gl.tensor  # whether some lie past the end, or a bool key mask hides them
+    biases: gl.tensor | tuple[()]  # [keys, 1], under a key bias
 
 
 @gluon.jit
 def keys_of(ctx, tile, C: gl.constexpr):
-    params, keys = ctx.params, row_indices(tile.first, C.tile_m)[:, None]
-    biases, hides_any = gl.where(keys < params.keys, 0.0, float("-inf")), tile.first + WGMMA_M > params.keys
+    params, hides_any, biases = ctx.params, tile.first + WGMMA_M > ctx.params.keys, ()
     if C.mask.packed and not C.mask.by_query:
         level = mask_gluon.load_level(ctx.mask, mask_gluon.strip_of(tile, params, C), tile.first, params, C)
         if C.mask.biased:
-            biases, hides_any = mask_gluon.biases_of(ctx.mask, level, tile, keys, params, C), gl.to_tensor(False)
+            biases = mask_gluon.biases_of(ctx.mask, level, tile, row_indices(tile.first, C.tile_m)[:, None], params, C)
         else:
-            biases = gl.where(mask_gluon.is_kept(ctx.mask, tile, keys, params, C), 0.0, float("-inf"))
             hides_any = level != -1
-    return Keys(tile, biases, hides_any)
+    return Keys(tile, uniform(hides_any.to(gl.int32)) != 0, biases)
+
+
+@gluon.jit
+def _is_kept(ctx, tile, C: gl.constexpr):
+    """[keys, 1]. Behind `uniform` it is worked out where it is needed, which is seldom, and takes no register."""
+    keys = row_indices(uniform(tile.first), C.tile_m)[:, None]
+    if C.mask.packed and not (C.mask.by_query or C.mask.biased):
+        return mask_gluon.is_kept(ctx.mask, tile, keys, ctx.params, C)
+    else:
+        return keys < ctx.params.keys
 
 
 @gluon.jit
@@ -127,15 +136,6 @@ def _held(channel, position, CONSUMER: gl.constexpr):
 
 
 @gluon.jit
-def _start_dp(ctx, stage, position, CONSUMER: gl.constexpr, C: gl.constexpr):
-    v, d_out = _held(ctx.v, position, CONSUMER), matrix(ctx.d_out.buffers, stage)
-    if C.exp & 1:
-        return start_product(v, d_out, C.v_dim, onto=gl.broadcast(_term(ctx, stage, LESS_DELTA, C), zeros(C.tile_m))[0])
-    else:
-        return start_product(v, d_out, C.v_dim)
-
-
-@gluon.jit
 def _await_ds(ctx, position):
     mbarrier.wait(ctx.ds_full.index(position & 1), position >> 1 & 1)
 
@@ -144,32 +144,25 @@ def _await_ds(ctx, position):
 def _p_and_ds(ctx, keys, query, position, CONSUMER: gl.constexpr, C: gl.constexpr):
     level = _level(ctx, keys, query, C)
     q = matrix(ctx.q.buffers, consumer_wait(ctx.q.pipeline, position))
-    if C.exp & 4:
-        pingpong_wait(CONSUMER)
     pending_scores = start_product(_held(ctx.k, position, CONSUMER), q, C.dim)
     stage = consumer_wait(ctx.d_out.pipeline, position)
     if C.mask.by_query:  # The mask's entries need the registers that dP is about to take.
         scores = _masked(warpgroup_mma_wait(0, deps=[pending_scores]), ctx, keys, query, level, C)
-    pending_dp = _start_dp(ctx, stage, position, CONSUMER, C)
+    pending_dp = start_product(_held(ctx.v, position, CONSUMER), matrix(ctx.d_out.buffers, stage), C.v_dim)
     is_large = read_scalar(_terms(ctx, stage, LARGE, 1, C), 4) != 0
     if not C.mask.by_query:
         scores = _masked(warpgroup_mma_wait(1, deps=[pending_scores]), ctx, keys, query, level, C)
-    if C.exp & 2:
-        pingpong_wait(CONSUMER)
+    pingpong_wait(CONSUMER)
     # Each arm has exponentials of its own, spelled apart. Made after the branch, they sink below the wait for dP.
     if is_large | keys.hides_any:
-        scores = gl.where(keys.biases == float("-inf"), float("-inf"), scores - _term(ctx, stage, ROW_REF, C))
+        scores = gl.where(_is_kept(ctx, keys.tile, C), scores - _term(ctx, stage, ROW_REF, C), float("-inf"))
         exponents = gl.fma(scores, ctx.params.scale_log2, _term(ctx, stage, OFFSET, C))
         p = gl.inline_asm_elementwise("ex2.approx.ftz.f32 $0, $1;", "=f,f", [exponents], gl.float32, True, 1)
     else:
         p = gl.exp2(gl.fma(scores, ctx.params.scale_log2, _term(ctx, stage, OFFSET, C)))
-    if C.exp & 6:
-        pingpong_arrive(CONSUMER, C)
+    pingpong_arrive(CONSUMER, C)
     _await_ds(ctx, position - 1)  # Any later, and ptxas would leave half of dS undone across it, and spill.
-    dp = warpgroup_mma_wait(0, deps=[pending_dp])
-    if not C.exp & 1:
-        dp += _term(ctx, stage, LESS_DELTA, C)
-    return p, p * dp
+    return p, p * (warpgroup_mma_wait(0, deps=[pending_dp]) + _term(ctx, stage, LESS_DELTA, C))
 
 
 @gluon.jit
@@ -193,32 +186,22 @@ def step(ctx, keys, acc_dk, acc_dv, query, position, is_first, CONSUMER: gl.cons
     p, ds = as_operand(p, ctx.ds.dtype, C.v_width), as_operand(ds, ctx.ds.dtype, C.width)
     q = matrix(ctx.q.buffers, stage_of(ctx.q.pipeline, position))
     d_out = matrix(ctx.d_out.buffers, stage_of(ctx.d_out.pipeline, position))
-    if C.exp & 16:
-        pending_dk = warpgroup_mma(ds, q, acc_dk, is_async=True)
+    # Stored first, dS is complete before the share takes its registers.
+    ctx.ds.index((position & 1) * C.consumers + CONSUMER).store(gl.convert_layout(ds, accumulator(C.tile_m)))
     pending_dq = _start_dq(ctx, position - 1, CONSUMER, C)
     pending_dv = warpgroup_mma(p, d_out, acc_dv, is_async=True)
-    if not C.exp & 16:
-        pending_dk = warpgroup_mma(ds, q, acc_dk, is_async=True)
-    ctx.ds.index((position & 1) * C.consumers + CONSUMER).store(gl.convert_layout(ds, accumulator(C.tile_m)))
-    if C.exp & 16:
-        part, acc_dk, ds = warpgroup_mma_wait(1, deps=[pending_dq, pending_dk, ds])
-    else:
-        part = warpgroup_mma_wait(2, deps=[pending_dq])
+    pending_dk = warpgroup_mma(ds, q, acc_dk, is_async=True)
+    part = warpgroup_mma_wait(2, deps=[pending_dq])
     if not is_first:
         dq_sums.write_part(ctx.shares, position - 1, part, CONSUMER)
     fence_async_shared()
     barrier()
     mbarrier.arrive(ctx.ds_full.index(position & 1))
     dq_sums.hand_over(ctx.shares, position - 1, not is_first, CONSUMER, C)
-    if C.exp & 16:
-        consumer_release(ctx.q.pipeline, position)
-        acc_dv, p = warpgroup_mma_wait(0, deps=[pending_dv, p])
-        consumer_release(ctx.d_out.pipeline, position)
-    else:
-        acc_dv, p = warpgroup_mma_wait(1, deps=[pending_dv, p])
-        consumer_release(ctx.d_out.pipeline, position)
-        acc_dk, ds = warpgroup_mma_wait(0, deps=[pending_dk, ds])
-        consumer_release(ctx.q.pipeline, position)
+    acc_dv, p = warpgroup_mma_wait(1, deps=[pending_dv, p])
+    consumer_release(ctx.d_out.pipeline, position)
+    acc_dk, ds = warpgroup_mma_wait(0, deps=[pending_dk, ds])
+    consumer_release(ctx.q.pipeline, position)
     return acc_dk, acc_dv
 
 

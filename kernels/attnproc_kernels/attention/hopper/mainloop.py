@@ -171,7 +171,7 @@ def mainloop(ctx, start, CONSUMER: gl.constexpr, SOFTMAX: gl.constexpr, C: gl.co
         if FIXED and C.float16:
             too_large = exceeds_float16(p)
         row_sum = row_sum + more if FIXED else gl.fma(row_sum, by_row(row_scale, row_sum), more)
-        # Placed here, this wait also does the work of `keep_order`.
+        # This wait ends a basic block. Within one, ptxas would hoist the wait for P V above the exponentials.
         v_stage = consumer_wait(ctx.v.pipeline, position + 1)
         acc_o = finish_pv(pending_pv, rounded)
         if BY_PRODUCT:

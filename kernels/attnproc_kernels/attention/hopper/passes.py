@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -38,10 +39,11 @@ def forward(problem: Problem, card: Card, tiling: Tiling = "m128", route: int | 
 
 
 def backward(problem: Problem, card: Card) -> Pass:
-    tiles, float16 = tuning.backward_tiles(problem), problem.dtype == torch.float16
-    config = Config.of(problem, True, key_lists=True, **tiles._asdict(), v_width=tiles.width, float16=float16)
-    held, streamed = (_descriptor(problem.dtype, tokens, tiles.width) for tokens in (WGMMA_M.value, tiles.tile_m))
-    terms = _float_descriptor(TERMS.value * tiles.tile_m // dq_sums.ROW.value, dq_sums.ROW.value)
+    width = max(tuning.widths(problem))
+    tile_m = tuning.backward_tile_m(width)
+    config = _config(problem, tuning.BACKWARD_TILES, (width, width), tile_m=tile_m, key_lists=True)
+    held, streamed = (_descriptor(problem.dtype, tokens, width) for tokens in (WGMMA_M.value, tile_m))
+    terms = _float_descriptor(TERMS.value * tile_m // dq_sums.ROW.value, dq_sums.ROW.value)
     tokens, floats, counters = Pointer(problem.dtype, 8), split_q.SUMS, Pointer(torch.int32)
     tensors = (
         *(streamed, held, held, streamed, terms),
@@ -65,8 +67,8 @@ def routes(problem: Problem, card: Card, tiling: Tiling) -> dict[int, Pass]:
     return {EXACT: forward(problem, card, tiling, EXACT), LISTED: forward(listed, card, "m128", LISTED)}
 
 
-def _config(problem: Problem, tiles: tuning.Tiles, **fields: int) -> Config:
-    width, v_width = tuning.widths(problem)
+def _config(problem: Problem, tiles: tuning.Tiles, widths: tuple[int, int], **fields: Any) -> Config:
+    width, v_width = widths
     float16 = problem.dtype == torch.float16
     return Config.of(
         problem, packs_mask=True, **tiles._asdict(), width=width, v_width=v_width, float16=float16, **fields
@@ -95,6 +97,7 @@ def _forward_variant(problem: Problem, tiling: Tiling, route: int | None) -> Var
     config = _config(
         problem,
         tiles,
+        tuning.widths(problem),
         tile_m=tiles.consumers * WGMMA_M.value,
         always_online=always_online,
         base_two=problem.base_two and not always_online,
@@ -125,7 +128,7 @@ def _bind_backward(variants: dict[str, Variant], card: Card, inputs: Inputs) -> 
     config, strip, row = variants["backward"].config, block_mask.TILE.value, dq_sums.ROW.value
     params = Params.of(inputs, config.tile_m, config.tile_n)
     splits = split_q.count(params.n_tiles, params.queries, strip, SM90_MULTIPROCESSORS) if workspace else 1
-    panel = params.panel._replace(kv_heads=tuning.interleaved_heads(params.panel.kv_heads, params.keys, config.mask))
+    panel = params.panel._replace(kv_heads=tuning.interleaved_heads(params.panel.kv_heads, params.keys))
     params, heads = params._replace(splits=splits, panel=panel), params.batch * params.heads
     queries = heads * cdiv(params.queries, strip) * strip
     blocks = queries // config.tile_m

@@ -93,15 +93,6 @@ def consumer_wait(pipeline, position):
 
 
 @gluon.jit
-def keep_order(pipeline, position):
-    """End a basic block, by waiting again for a stage that is full.
-
-    Within one block ptxas hoists a wait for the tensor cores above the exponentials that were meant to overlap them.
-    """
-    consumer_wait(pipeline, position)
-
-
-@gluon.jit
 def consumer_release(pipeline, position):
     mbarrier.arrive(pipeline.empty.index(stage_of(pipeline, position)))
 
@@ -114,7 +105,7 @@ def _at_barrier_of(CONSUMER: gl.constexpr, INSTRUCTION: gl.constexpr):
 
 @gluon.jit
 def pingpong_wait(CONSUMER: gl.constexpr):
-    """Wait until the consumer before this one has started its products. All must do so equally often.
+    """Wait for this consumer's turn, which the one before it passes on. All must do so equally often.
 
     Left alone, consumers can fall into lockstep, and do their exponentials at once while the tensor cores idle. Whether
     they do depends on how a release of ptxas happens to order the instructions.
@@ -124,7 +115,7 @@ def pingpong_wait(CONSUMER: gl.constexpr):
 
 @gluon.jit
 def pingpong_arrive(CONSUMER: gl.constexpr, C: gl.constexpr):
-    """Let the next consumer start its products."""
+    """Give the next consumer its turn."""
     _at_barrier_of((CONSUMER + 1) % C.consumers, "bar.arrive $1, 256; mov.b32 $0, 0;")
 
 

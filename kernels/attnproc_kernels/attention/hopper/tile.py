@@ -18,9 +18,7 @@ class Config(params.Config):
 
     consumers: int
     stages: int
-    d_out_stages: int = 0
-    exp: int = 0
-    held_stages: int = 1  # 2 lets the producer fetch a consumer's next tile during its current one
+    held_stages: int  # 2 lets the producer fetch a consumer's next tile during its current one
     width: int  # of q's and k's tiles, in channels
     v_width: int
     float16: bool
@@ -72,7 +70,7 @@ def zeros(COLUMNS: gl.constexpr):
 
 
 @gluon.jit
-def start_product(held, streamed, DIM: gl.constexpr, over=None, onto=None):
+def start_product(held, streamed, DIM: gl.constexpr, over=None):
     """Start held @ streamed^T. Of the padded channels it takes 48 for head dim 40, and 80 for 72 and 80.
 
     The result overwrites `over`, a tile that is no longer needed. That makes ptxas keep the tile in the result's
@@ -82,8 +80,6 @@ def start_product(held, streamed, DIM: gl.constexpr, over=None, onto=None):
     result = zeros(streamed.shape[0]) if over is None else over
     # Never true, but the compiler cannot tell, and so must have `over` ready to be added to.
     add = False if over is None else gl.program_id(0) == gl.num_programs(0)
-    if onto is not None:
-        result, add = onto, True
     # Slices must be powers of two: one for each bit of CHANNELS.
     for bit in gl.static_range(5):
         if CHANNELS & (256 >> bit):

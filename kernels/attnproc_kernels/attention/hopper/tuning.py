@@ -30,16 +30,6 @@ class Tiles(NamedTuple):
     in_place: bool = False
 
 
-class BackwardTiles(NamedTuple):
-    width: int
-    tile_m: int
-    stages: int
-    d_out_stages: int
-    exp: int = 3
-    consumers: int = 2
-    tile_n: int = 128
-
-
 def count_tiles(shape: torch.Size, tile_m: int) -> int:
     batch, tokens, heads, _ = shape
     return batch * heads * math.ceil(tokens / tile_m)
@@ -99,15 +89,20 @@ def widths(problem: Problem) -> tuple[int, int]:
     return 64 if problem.dim <= 64 else 128, 64 if problem.v_dim <= 64 else 128
 
 
-def backward_tiles(problem: Problem) -> BackwardTiles:
-    # Two tiles of scores beside dK and dV fill the registers, and the stages are what then fits shared memory.
-    if max(widths(problem)) == 64:
-        return BackwardTiles(width=64, tile_m=128, stages=3, d_out_stages=2)
-    return BackwardTiles(width=128, tile_m=64, stages=3, d_out_stages=2)
+BACKWARD_TILES = Tiles(consumers=2, tile_n=128, stages=3, held_stages=1)
 
 
-def interleaved_heads(kv_heads, keys, mask) -> int:
-    return min(kv_heads, 8)
+def backward_tile_m(width: int) -> int:
+    """The most queries whose S and dP fit the registers beside dK and dV."""
+    return 128 if width == 64 else 64
+
+
+def interleaved_heads(kv_heads: int, keys: int) -> int:
+    """With more, fewer running tiles queue for the same queries. With fewer, more of them share what is in the L2 cache.
+
+    A queue costs its time once, at the start, so it matters less in a long call.
+    """
+    return math.ceil(kv_heads / math.ceil(kv_heads / (24 if keys <= 8192 else 12)))
 
 
 def forward_tiles(problem: Problem, tiling: Tiling) -> Tiles:

@@ -89,7 +89,7 @@ def mma_backward(q, k, v, d_out, mask, stats, less_deltas, ds, dk, dv, dk_sums, 
         start, end = panels.queries_for(own, C.tile_n, C.tile_m, origin, params, C)
         head, count = own.head * group + member, end - start
         queries = _stream_queries(q, d_out, stats, less_deltas, own.batch, head, start, count, params, C)
-        ds_rows = ds + panels.ds_offset(own.slot * group + member, own.first, start, origin, params, dq.DS_WIDTH)
+        ds_rows = ds + panels.ds_offset(own.slot * group + member, own.first, start, origin, params, C.strip)
         streams = queries.q + queries.d_out + queries.terms
         stream.start(streams, C)
         for step in range(gl.cdiv(count, C.tile_m)):

@@ -22,8 +22,8 @@ def store_ds(rows, ds, query, first_key, params, C: gl.constexpr):
     IN_FOURS: gl.constexpr = gl.DotOperandLayout(0, accumulator(C), 4)
     ds = ds.reshape([C.held, C.subtile // DS_WIDTH, 2, 4, 2]).permute((0, 1, 3, 2, 4)).reshape(ds.shape)
     keys = gl.arange(0, C.held, gl.SliceLayout(1, IN_FOURS))[:, None]
-    within = panels.within_ds(keys, gl.arange(0, C.subtile, gl.SliceLayout(0, IN_FOURS))[None, :], params, DS_WIDTH)
-    pointers = rows + query // DS_WIDTH * panels.strip_stride(params, DS_WIDTH) + within
+    within = panels.within_ds(keys, gl.arange(0, C.subtile, gl.SliceLayout(0, IN_FOURS))[None, :], params, C.strip)
+    pointers = rows + query // C.strip * panels.strip_stride(params, C.strip) + query % C.strip // 16 * 16 + within
     # With many keys the ragged tile is not worth the predicates.
     inside = keys < params.keys - first_key if C.few_keys else None
     gl.store(pointers, gl.convert_layout(ds, IN_FOURS, assert_trivial=True), inside)
@@ -31,10 +31,10 @@ def store_ds(rows, ds, query, first_key, params, C: gl.constexpr):
 
 @gluon.jit
 def _stream_ds(rows, count, params, C: gl.constexpr):
-    ALONG_KEYS: gl.constexpr = gl.BlockedLayout([1, 8], [16, 2], [1, C.warps], [1, 0])
+    ALONG_KEYS: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [C.warps, 1], [1, 0]) if C.exp & 1 else gl.BlockedLayout([1, 8], [16, 2], [1, C.warps], [1, 0])
     queries = gl.arange(0, C.held, gl.SliceLayout(0, ALONG_KEYS))[None, :]
     buffers = gl.allocate_shared_memory(rows.dtype.element_ty, [C.stages, C.streamed, C.held], pieces.swizzled(64))
-    return ((buffers, pieces.Tokens(rows + panels.within_ds(0, queries, params, DS_WIDTH), DS_WIDTH, count)),)
+    return ((buffers, pieces.Tokens(rows + panels.within_ds(0, queries, params, C.strip), C.strip, count)),)
 
 
 @gluon.jit
@@ -57,7 +57,7 @@ def mma_dq(ds, k, dq, dq_sums, origin, params, C: gl.constexpr):
     if not panels.exists(tile, params.queries, params):
         return
     start, end = panels.keys_for(tile, C.tile_m, C.tile_n, origin, params, C)
-    rows = ds + panels.ds_offset(tile.slot, start, tile.first, origin, params, DS_WIDTH)
+    rows = ds + panels.ds_offset(tile.slot, start, tile.first, origin, params, C.strip)
     scores = _stream_ds(rows, end - start, params, C)
     k += start * params.k.token
     keys = stream.of_tokens(pieces.tokens_of(k, params.k, tile.batch, kv_head_of(tile.head, params), end - start), C.dim, C)

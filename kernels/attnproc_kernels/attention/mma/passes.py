@@ -36,7 +36,8 @@ def backward(problem: Problem, card: Card, tiles: Mapping[Kernel, tuning.Tiles] 
     dq = first_that_fits([variant("dq", problem, card, tiles.get("dq"))], card)
     stages = {"backward": Stage(main, launches.by_key_tile), "dq": Stage(dq, launches.by_query_tile)}
     slots = card.multiprocessors * launches.resident_programs(main, problem)
-    return launches.backward_pass(stages, Grid(main.config.tile_m, main.config.tile_n, slots), problem, card)
+    grid = Grid(main.config.tile_m, main.config.tile_n, slots, card.multiprocessors)
+    return launches.backward_pass(stages, grid, problem)
 
 
 def routes(problem: Problem, card: Card, skips: bool) -> dict[int, Pass]:

@@ -20,6 +20,8 @@ class Config(params.Config):
     warps: int
     resident: int
     stages: int
+    strip: int
+    exp: int
     turing: bool
     few_keys: bool
 

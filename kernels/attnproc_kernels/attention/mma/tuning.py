@@ -17,12 +17,12 @@ class Tiles(NamedTuple):
     warps: int
     resident: int  # how many of the held pieces stay in registers
     stages: int = 2  # of copies in flight. Turing has no such copies.
+    strip: int = 16
+    exp: int = 0
 
 
 Table = dict[str, dict[int, Tiles]]
 """By `purpose`, then by the widest head that an entry serves."""
-
-WIDTHS = (48, 64, 80, 128, 160)
 
 # Searched on an H100 that emulated sm86, and sm75. Where the fastest tiles would fail the compile matrix by
 # spilling, the next ones stand here.
@@ -33,6 +33,7 @@ AMPERE: Table = {
         80: Tiles(128, 64, 32, 4, 2),
         128: Tiles(128, 32, 16, 4, 2),
         160: Tiles(64, 16, 16, 4, 3),
+        256: Tiles(64, 16, 16, 4, 4),
     },
     "forward, bfloat16": {
         48: Tiles(128, 64, 16, 4, 1),
@@ -40,6 +41,7 @@ AMPERE: Table = {
         80: Tiles(128, 32, 32, 4, 2),
         128: Tiles(128, 32, 32, 4, 1),
         160: Tiles(128, 16, 16, 4, 1),
+        256: Tiles(64, 16, 16, 4, 4),
     },
     "dq": {
         48: Tiles(128, 32, 16, 4, 0, 4),
@@ -61,6 +63,7 @@ AMPERE: Table = {
         80: Tiles(64, 32, 32, 4, 2),
         128: Tiles(64, 16, 16, 4, 2),
         160: Tiles(64, 16, 16, 4, 3),
+        256: Tiles(64, 16, 16, 4, 4),
     },
     "dq, few keys": {
         48: Tiles(64, 16, 16, 4, 0, 4),
@@ -128,6 +131,11 @@ INT8 = {64: Tiles(128, 64, 32, 4, 1), 128: Tiles(128, 32, 32, 4, 2)}
 TABLES = {75: TURING, 80: AMPERE, 86: AMPERE, 89: AMPERE, 120: AMPERE}
 
 
+def widest(kernel: Kernel, architecture: int | None) -> int:
+    """The largest head dim. Turing has no other kernels to take the backward pass of a wide one."""
+    return 256 if kernel == "forward" and architecture != 75 else 160
+
+
 def purpose(kernel: str, problem: Problem) -> str:
     """Problems with one purpose run the same loop."""
     if problem.few_keys:
@@ -138,9 +146,10 @@ def purpose(kernel: str, problem: Problem) -> str:
 
 
 def tiles(kernel: str, problem: Problem, architecture: int) -> Tiles:
-    width = min(width for width in WIDTHS if width >= max(problem.dim, problem.v_dim))
-    found = TABLES[architecture][purpose(kernel, problem)][width]
-    if kernel == "forward" and problem.training and problem.dtype == torch.bfloat16 and found.streamed * width >= 4096:
+    by_width = TABLES[architecture][purpose(kernel, problem)]
+    width = min(width for width in by_width if width >= max(problem.dim, problem.v_dim))
+    found = by_width[width]
+    if kernel == "forward" and problem.training and problem.dtype == torch.bfloat16 and found.streamed > 16 and found.streamed * width >= 4096:
         # The row sums for the statistics take the registers that so large a step would need.
         return found._replace(streamed=found.streamed // 2, subtile=min(found.subtile, found.streamed // 2))
     return found

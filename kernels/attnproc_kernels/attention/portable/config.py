@@ -14,4 +14,4 @@ class Config(params.Config):
     channels: int
     widths: tuple[int, int]
     v_widths: tuple[int, int]
-    precision: str
+    in_tf32: bool  # float32 as three products on the tensor cores

@@ -17,13 +17,13 @@ def _step(state, q_tile, k, v, mask, batch, head, queries, key, params, C: tl.co
     keys = key + tl.arange(0, C.tile_n)
     k_tile = pieces.load(k, params.k.token, keys, params.keys, C.dim, C.widths, EDGE)
     v_tile = pieces.load(v, params.v.token, keys, params.keys, C.v_dim, C.v_widths, EDGE)
-    scores = pieces.dot_all(q_tile, k_tile, C.precision)
+    scores = pieces.dot_all(q_tile, k_tile, C)
     scores = apply_mask(scores, mask, batch, head, queries[:, None], keys[None, :], params, C, EDGE)
 
     row_max = tl.maximum(old_max, tl.max(scores, 1))
     row_ref, row_scale = rescaling(old_max, row_max, params.scale_log2)
     p = unnormalised_p(scores, row_ref[:, None], params.scale_log2, C.max_offset)
-    acc_o = pieces.accumulate(pieces.times(acc_o, row_scale[:, None]), p, v_tile, C.precision)
+    acc_o = pieces.accumulate(pieces.times(acc_o, row_scale[:, None]), p, v_tile, C)
     return acc_o, row_max, row_sum * row_scale + tl.sum(p, 1)
 
 

@@ -45,8 +45,10 @@ def backward(problem: Problem, card: Card, small: bool = False) -> Pass:
     }
     main = stages["wide products" if problem.wide else "backward"].variant
     slots = card.multiprocessors * launches.resident_programs(main, problem)
-    grid = Grid(main.config.streamed, main.config.held, slots, stores_p=problem.wide)
-    return launches.backward_pass(stages, grid, problem, card)
+    if problem.wide:
+        slots = cdiv(slots, _key_blocks(main.config))
+    grid = Grid(main.config.streamed, main.config.held, slots, card.multiprocessors, stores_p=problem.wide)
+    return launches.backward_pass(stages, grid, problem)
 
 
 def _bind_dq(variant: Variant, inputs: Inputs, params: Params) -> Launch:
@@ -61,13 +63,17 @@ def _bind_wide_scores(variant: Variant, inputs: Inputs, params: Params) -> Launc
 
 def _bind_wide_products(variant: Variant, inputs: Inputs, params: Params) -> Launch:
     config = variant.config
-    blocks, v_blocks = cdiv(config.dim, config.channels), cdiv(config.v_dim, config.channels)
-    programs = key_tiles(params, config.held) * (blocks + v_blocks) + query_tiles(params, config.held) * blocks
-    return variant.bind(inputs.q.device, programs, params)
+    for_dq = query_tiles(params, config.held) * cdiv(config.dim, config.channels)
+    return variant.bind(inputs.q.device, key_tiles(params, config.held) * _key_blocks(config) + for_dq, params)
+
+
+def _key_blocks(config: Config) -> int:
+    """Of channels, in dK and dV together."""
+    return cdiv(config.dim, config.channels) + cdiv(config.v_dim, config.channels)
 
 
 def _candidates(kernel: Kernel, problem: Problem, card: Card, small: bool) -> Iterator[Variant]:
-    # Triton's default for float32 is TF32, with 10 bits. Three such products restore the rest.
+    # TF32 has 10 bits, and three such products restore the rest.
     # Over longer sums the tensor cores' truncation would still show, so wide heads use plain float32.
     on_nvidia = card.target is not None and card.target.backend == "cuda"
     in_tf32 = on_nvidia and problem.dtype == torch.float32 and not problem.wide_float32
@@ -83,7 +89,7 @@ def _candidates(kernel: Kernel, problem: Problem, card: Card, small: bool) -> It
             channels=tiles.channels,
             widths=tuning.widths(problem.dim, tiles, problem.dtype),
             v_widths=tuning.widths(problem.v_dim, tiles, problem.dtype),
-            precision=tuning.PRECISION if in_tf32 else "ieee",
+            in_tf32=in_tf32,
         )
         if kernel == "forward":
             tensors = launches.forward_tensors(problem, config.mask)

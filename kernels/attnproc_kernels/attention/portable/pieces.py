@@ -57,47 +57,51 @@ def add_to(total, pieces, DIM: tl.constexpr):
 
 @triton.jit
 def _split(x):
-    """(what TF32 holds of x, the rest)"""
+    """(x rounded to TF32, the rest)"""
     high = (x.to(tl.int32, bitcast=True) + 0x1000 & -0x2000).to(tl.float32, bitcast=True)
     return high, x - high
 
 
 @triton.jit
-def dot(left, right, acc, PRECISION: tl.constexpr, TRANSPOSED: tl.constexpr = False):
-    if PRECISION == "split":
-        left_high, left_low = _split(left)
-        right_high, right_low = _split(right)
-        if TRANSPOSED:
-            small = tl.dot(left_low, right_high, tl.dot(left_high, right_low))
-        else:
-            small = tl.dot(left_high, right_low, tl.dot(left_low, right_high))
-        product = tl.dot(left_high, right_high, small)
-        return product if acc is None else acc + product
+def _three_tf32_products(left, right, TRANSPOSED: tl.constexpr):
+    """As Triton's "tf32x3", but with the same bits either way round: one bit of a huge score is a large factor in P."""
+    left_high, left_low = _split(left)
+    right_high, right_low = _split(right)
+    if TRANSPOSED:
+        small = tl.dot(left_low, right_high, tl.dot(left_high, right_low, input_precision="tf32"), "tf32")
     else:
-        return tl.dot(left, right, acc, input_precision=PRECISION)
+        small = tl.dot(left_high, right_low, tl.dot(left_low, right_high, input_precision="tf32"), "tf32")
+    return tl.dot(left_high, right_high, small, "tf32")
 
 
 @triton.jit
-def dot_all(left, right, PRECISION: tl.constexpr, TRANSPOSED: tl.constexpr = False):
-    """left @ right^T: every token of one with every token of the other."""
-    if PRECISION == "split":
-        products = dot(left[0], tl.trans(right[0]), None, PRECISION, TRANSPOSED)
-        if len(left) > 1:
-            products = dot(left[1], tl.trans(right[1]), products, PRECISION, TRANSPOSED)
-    elif TRANSPOSED and PRECISION != "ieee":
-        products = tl.trans(dot_all(right, left, PRECISION))
+def dot(left, right, acc, C: tl.constexpr):
+    """acc + left @ right. The tensor cores truncate as they add, so float32's long sums stay outside them."""
+    if C.in_tf32:
+        return acc + _three_tf32_products(left, right, False)
     else:
-        products = score_dot(left[0], tl.trans(right[0]), input_precision=PRECISION)
+        return tl.dot(left, right, acc, "ieee")
+
+
+@triton.jit
+def dot_all(left, right, C: tl.constexpr, TRANSPOSED: tl.constexpr = False):
+    """left @ right^T: every token of one with every token of the other. TRANSPOSED says that `left` has the keys."""
+    if C.in_tf32:
+        products = _three_tf32_products(left[0], tl.trans(right[0]), TRANSPOSED)
         if len(left) > 1:
-            products = score_dot(left[1], tl.trans(right[1]), products, input_precision=PRECISION)
+            products += _three_tf32_products(left[1], tl.trans(right[1]), TRANSPOSED)
+    else:
+        products = score_dot(left[0], tl.trans(right[0]), input_precision="ieee")
+        if len(left) > 1:
+            products = score_dot(left[1], tl.trans(right[1]), products, input_precision="ieee")
     return products
 
 
 @triton.jit
-def accumulate(acc, left, pieces, PRECISION: tl.constexpr):
+def accumulate(acc, left, pieces, C: tl.constexpr):
     """acc + left @ pieces"""
     left = left.to(pieces[0].dtype)
-    added = (dot(left, pieces[0], acc[0], PRECISION),)
+    added = (dot(left, pieces[0], acc[0], C),)
     if len(pieces) > 1:
-        added += (dot(left, pieces[1], acc[1], PRECISION),)
+        added += (dot(left, pieces[1], acc[1], C),)
     return added

@@ -30,7 +30,7 @@ def _query_gradient(index, ds, k, dq, dq_sums, origin, params, C: tl.constexpr):
         for key in loop(start, end, C.streamed):
             left = stored.load(ds, tile.slot, key, tile.first, columns[None, :], rows, origin, params, C)
             right = pieces.load_channels(k_head, params.k.token, key + columns, params.keys, channels, C.dim)
-            acc = pieces.dot(left, right, acc, C.precision)
+            acc = pieces.dot(left, right, acc, C)
         total = panels.query_sum(dq, dq_sums, tile, origin, params, C.dim)
         panels.add_to(total, acc * params.scale, rows, channels[None, :], C.dim)
 
@@ -50,7 +50,7 @@ def _key_gradient(index, scores, x, strides, factor, result, sums, origin, param
             for query in loop(start, end, C.streamed):
                 left = stored.load(scores, slot, tile.first, query, rows, columns[None, :], origin, params, C)
                 right = pieces.load_channels(x_head, strides.token, query + columns, params.queries, channels, DIM)
-                acc = pieces.dot(left, right, acc, C.precision)
+                acc = pieces.dot(left, right, acc, C)
         panels.add_to(panels.key_sum(result, sums, tile, origin, params, DIM), acc * factor, rows, channels[None, :], DIM)
 
 

@@ -10,7 +10,6 @@ from attnproc_kernels.attention.problem import SM90_MULTIPROCESSORS, Problem
 from attnproc_kernels.runtime.launch import Card
 
 _SMALLEST = 16  # tl.dot takes nothing smaller
-PRECISION = "split"
 
 Kernel = Literal["forward", "backward", "dq", "wide scores", "wide products", "bias"]
 
@@ -36,10 +35,10 @@ _SM90: Table = {
         256: Tiles(64, 64, 4, 2),
         512: Tiles(64, 64, 8, 1),
     },
-    "backward": {64: Tiles(64, 64, 4, 3), 128: Tiles(128, 32, 8, 3)},
+    "backward": {64: Tiles(64, 32, 4, 3), 128: Tiles(128, 32, 8, 3)},
     "dq": {64: Tiles(128, 64, 4, 4, 64), 128: Tiles(128, 64, 4, 3, 128)},
-    "wide scores": dict.fromkeys((256, 512), Tiles(128, 128, 8, 3, 64)),
-    "wide products": dict.fromkeys((256, 512), Tiles(128, 64, 8, 4, 256)),
+    "wide scores": dict.fromkeys((256, 512), Tiles(128, 64, 4, 4, 32)),
+    "wide products": dict.fromkeys((256, 512), Tiles(128, 64, 4, 3, 128)),
 }
 # For a call that `is_small`, at a padded head dim of 128.
 _SM90_SMALL: dict[Kernel, Tiles] = {"forward": Tiles(64, 64, 4, 2), "backward": Tiles(64, 32, 4, 2)}
@@ -53,14 +52,14 @@ _OTHERS: Table = {
     },
     "backward": {64: Tiles(64, 32, 4, 2), 128: Tiles(64, 32, 4, 2)},
     "dq": {64: Tiles(128, 32, 4, 4, 64), 128: Tiles(128, 32, 4, 3, 128)},
-    "wide scores": dict.fromkeys((256, 512), Tiles(128, 128, 8, 3, 32)),
+    "wide scores": dict.fromkeys((256, 512), Tiles(128, 64, 4, 3, 32)),
     "wide products": dict.fromkeys((256, 512), Tiles(128, 32, 4, 3, 128)),
 }
 # float32 takes three products for each, and twice the room.
 _FLOAT32: Table = {
     "forward": {64: Tiles(64, 32, 4, 2), 128: Tiles(32, 32, 4, 1), 256: Tiles(16, 16, 4, 1), 512: Tiles(16, 16, 8, 1)},
-    "backward": {64: Tiles(64, 32, 4, 2), 128: Tiles(32, 32, 4, 1)},
-    "dq": dict.fromkeys((64, 128), Tiles(128, 32, 4, 2, 64)),
+    "backward": {64: Tiles(64, 32, 4, 1), 128: Tiles(32, 32, 4, 1)},
+    "dq": dict.fromkeys((64, 128), Tiles(128, 16, 4, 3, 64)),
     "wide scores": dict.fromkeys((256, 512), Tiles(64, 64, 8, 2, 16)),
     "wide products": dict.fromkeys((256, 512), Tiles(64, 16, 4, 2, 64)),
 }
