@@ -1,6 +1,7 @@
 """Attention's backends, fastest first, and the choice among them."""
 
 from collections.abc import Callable, Collection, Hashable, Iterator
+from dataclasses import replace
 from functools import partial
 from importlib import import_module
 from itertools import dropwhile
@@ -56,18 +57,24 @@ def _gluon_refusals(architectures: Collection[int], max_dim: int, call: Call) ->
         yield "needs float16 or bfloat16, not torch.float32"
     if problem.dim % 8 or problem.v_dim % 8:
         yield f"needs head dims that are multiples of 8, not {problem.dim} and {problem.v_dim}"
+    if problem.prescaled and not problem.biased:
+        yield "needs a positive scale"
 
 
 def _hopper_refusals(call: Call) -> Iterator[str]:
     yield from _gluon_refusals([HOPPER], HOPPER_MAX_DIM, call)
-    if call.problem.prescaled and not call.problem.biased:
-        yield "needs a positive scale"
 
 
-def _mma_refusals(kernel: mma_tuning.Kernel, call: Call) -> Iterator[str]:
-    yield from _gluon_refusals(mma_tuning.TABLES, mma_tuning.widest(kernel, cards.architecture(call.device)), call)
-    if not call.problem.masks_keys_at_most:
-        yield "needs a positive scale, and no mask but a bool one of shape [batch, 1, 1, keys]"
+def _mma_refusals(call: Call) -> Iterator[str]:
+    yield from _gluon_refusals(mma_tuning.TABLES, mma_tuning.widest("forward", cards.architecture(call.device)), call)
+    if call.problem.biased or call.problem.mask_by_query or call.problem.mask_by_head:
+        yield "takes no mask but a bool one of shape [batch, 1, 1, keys]"
+
+
+def _mma_backward_refusals(call: Call) -> Iterator[str]:
+    yield from _gluon_refusals(mma_tuning.TABLES, mma_tuning.widest("backward", cards.architecture(call.device)), call)
+    if call.problem.mask_grad:
+        yield "gives the mask no gradient"
 
 
 def _hopper_backward_refusals(call: Call) -> Iterator[str]:
@@ -95,25 +102,25 @@ class Entry(NamedTuple):
 
 FORWARD = {
     "hopper": Entry("hopper", _hopper_refusals, _hopper_tiling),
-    "mma": Entry("mma", partial(_mma_refusals, "forward")),
+    "mma": Entry("mma", _mma_refusals),
     "triton": Entry("portable", _portable_refusals, _portable_size),
 }
 # Any of these is right on the statistics of any forward kernel. The last takes whatever a forward kernel takes.
 BACKWARD = {
     "hopper": Entry("hopper", _hopper_backward_refusals),
-    "mma": Entry("mma", partial(_mma_refusals, "backward")),
+    "mma": Entry("mma", _mma_backward_refusals),
     "triton": Entry("portable", _portable_refusals, _portable_size),
 }
 
 
-def backward_entry(name: str, call: Call) -> Entry:
-    """A backend's own backward kernels, or else the first willing ones after them."""
-    *preferred, last = (BACKWARD[each] for each in dropwhile(name.__ne__, FORWARD) if each in BACKWARD)
+def backward_entry(first: str, call: Call) -> Entry:
+    """The first willing backward kernels, from those of the backend `first` on."""
+    *preferred, last = (BACKWARD[each] for each in dropwhile(first.__ne__, FORWARD) if each in BACKWARD)
     return next((entry for entry in preferred if not any(entry.refusals(call))), last)
 
 
-def _variant(name: str, call: Call) -> tuple[Hashable, ...]:
-    entries = [FORWARD[name], backward_entry(name, call)] if call.problem.training else [FORWARD[name]]
+def _variant(name: str, call: Call, backward_from: str | None = None) -> tuple[Hashable, ...]:
+    entries = [FORWARD[name], backward_entry(backward_from or name, call)] if call.problem.training else [FORWARD[name]]
     return call.problem, call.device, *((entry.family, *entry.tiling(call)) for entry in entries)
 
 
@@ -129,6 +136,14 @@ def _kernels(problem: Problem, device: torch.device, *chosen: tuple[Any, ...]) -
 
 
 BACKENDS = {name: Backend(name, entry.refusals, _kernels, partial(_variant, name)) for name, entry in FORWARD.items()}
+
+
+def _automatic(call: Call) -> list[Backend[Call]]:
+    """Where only the portable forward kernel serves, or it is the faster, another family's backward may still be."""
+    (*backends, portable), first = BACKENDS.values(), next(iter(BACKWARD))
+    if call.problem.training and backward_entry(first, call) is not BACKWARD[portable.name]:
+        backends.append(replace(portable, variant=partial(_variant, portable.name, backward_from=first)))
+    return [*backends, portable]
 
 
 def is_tuned(device: torch.device) -> bool:
@@ -171,7 +186,7 @@ def _exact(call: Call, name: str) -> Choice:
     if name == "chunked":
         return choosing.first_able([], call, probe.check)
     if name in ("auto", "fastest"):
-        return choosing.first_able(list(BACKENDS.values()), call, probe.check, passed_over)
+        return choosing.first_able(_automatic(call), call, probe.check, passed_over)
     if name == "torch":
         return fastest.choose(call, None)
     return choosing.insist_on(BACKENDS[name], call, probe.check)

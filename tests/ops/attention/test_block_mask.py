@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.nn.functional import pad
 
-from attnproc_kernels.attention.common import block_mask, packing
+from attnproc_kernels.attention.common import packing
 from attnproc_kernels.attention.common.mask import MaskKind
 from attnproc_kernels.attention.common.params import Inputs, MaskShape
 from attnproc_kernels.attention.problem import Problem

@@ -52,7 +52,9 @@ class Extent(NamedTuple):
 def extent_of(params, C: tl.constexpr):
     shape = params.mask_shape
     if C.mask.transposed:
-        return Extent(params.heads, params.keys, params.queries, MaskShape(shape.batch, shape.heads, params.keys), params.scale)
+        return Extent(
+            params.heads, params.keys, params.queries, MaskShape(shape.batch, shape.heads, params.keys), params.scale
+        )
     else:
         return Extent(params.heads, params.queries, params.keys, shape, params.scale)
 

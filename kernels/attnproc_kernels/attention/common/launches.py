@@ -21,7 +21,7 @@ from attnproc_kernels.attention.common.panel_sizes import Grid, Workspace
 from attnproc_kernels.attention.common.panels import Origin
 from attnproc_kernels.attention.common.params import Inputs, Params
 from attnproc_kernels.attention.problem import Problem
-from attnproc_kernels.runtime.launch import Integers, Pointer, Variant
+from attnproc_kernels.runtime.launch import Card, Integers, Pointer, Variant
 
 _GIVEN = ("q", "k", "v", "d_out", "out", "stats", "dq", "dk", "dv", "d_mask", "mask")
 
@@ -68,9 +68,9 @@ def backward_pass(stages: Mapping[str, Stage], grid: Grid, problem: Problem) -> 
     return Pass(variants, kind, partial(_bind_backward, variants, stages, grid, problem))
 
 
-def resident_programs(variant: Variant, problem: Problem) -> int:
-    """On one multiprocessor. A main loop takes all 255 registers, but over few keys it has smaller tiles."""
-    return 8 // variant.warps + problem.few_keys
+def slots(variant: Variant, card: Card) -> int:
+    """The programs that run at once. A main loop takes all 255 registers, so a multiprocessor holds eight warps."""
+    return card.multiprocessors * (8 // variant.warps)
 
 
 def key_tiles(params: Params, tile: int) -> int:

@@ -41,7 +41,7 @@ class Workspace(NamedTuple):
         (kv_heads, keys, queries), group = params.panel, params.heads // params.kv_heads
         carried_queries = kv_heads * group * params.queries if keys < params.keys else 0
         carried_keys = params.splits * kv_heads * keys if queries < params.queries or params.splits > 1 else 0
-        scores = kv_heads * group * _rounded_up(keys) * _rounded_up(queries)
+        scores = kv_heads * group * (keys if keys < _GRAIN else _rounded_up(keys)) * _rounded_up(queries)
         return cls(scores, carried_queries * problem.dim, carried_keys * problem.dim, carried_keys * problem.v_dim)
 
     def bytes(self, problem: Problem, grid: Grid) -> int:
@@ -120,8 +120,9 @@ def _cost(params: Params, problem: Problem, grid: Grid) -> float:
         waves = math.ceil(heads * math.ceil(keys / grid.tile_n) * params.splits / grid.slots)
         streamed = waves * (group * queries / params.splits + _START_COST) + _START_COST
         main = streamed * grid.slots * grid.tile_n * 2 * (problem.dim + problem.v_dim)
-        waves = math.ceil(heads * group * math.ceil(queries / _GRAIN) / grid.multiprocessors)
-        dq = (waves * (keys + _START_COST) + _START_COST) * grid.multiprocessors * _GRAIN * max(problem.dim, _MEMORY_COST)
+        slots = 2 * grid.multiprocessors  # It takes two programs on each to keep the memory busy.
+        waves = math.ceil(heads * group * math.ceil(queries / _GRAIN) / slots)
+        dq = (waves * (keys + _START_COST) + _START_COST) * slots * _GRAIN * max(problem.dim, _MEMORY_COST)
         carried = needed.dk_sums + needed.dv_sums + needed.dq_sums * queries / params.queries
         if problem.mask_grad and params.panel != _whole(params):
             carried += needed.scores

@@ -3,8 +3,8 @@
 All of dS would not fit, so the call is cut into panels: boxes of key heads, keys and queries, which `panel_sizes`
 chooses. Panels run one after another, the queries changing fastest, and each reuses the workspace:
 
-    ds        [the panel's query heads, its queries / WIDTH, its keys, WIDTH], each count rounded up to GRAIN. A family
-              chooses WIDTH so that a warp's stores are contiguous. What lies outside the band may never be written
+    ds        [the panel's query heads, its strips of queries, its keys, STRIP], so that a tile is contiguous whichever
+              side it streams. Tokens are padded to GRAIN. What lies outside the band may never be written
     dk_sums   as `split_q` lays them out. With dv_sums they carry dK and dV to the next panel of queries
     dq_sums   [the panel's query heads, all queries, dim], which carry dQ to the next panel of keys
 
@@ -22,6 +22,10 @@ from attnproc_kernels.attention.common.indexing import locate
 
 GRAIN = tl.constexpr(128)
 """Panels start at its multiples, and it is a whole number of any kernel's tiles."""
+STRIP = tl.constexpr(64)
+"""In 16 bits, a line of the cache. Copies into shared memory are a quarter slower from shorter rows."""
+FEWEST_QUERIES = tl.constexpr(16)
+"""In a tile of any kernel."""
 
 
 class Origin(NamedTuple):
@@ -67,7 +71,9 @@ def locate_keys(index, origin, params, TILE: tl.constexpr):
 @triton.jit
 def locate_queries(index, origin, params, TILE: tl.constexpr):
     panel, group = params.panel, params.heads // params.kv_heads
-    return _locate(index, origin.kv_head * group, panel.kv_heads * group, params.heads, origin.queries, panel.queries, TILE)
+    return _locate(
+        index, origin.kv_head * group, panel.kv_heads * group, params.heads, origin.queries, panel.queries, TILE
+    )
 
 
 @triton.jit
@@ -97,21 +103,31 @@ def queries_for(tile, KEYS: tl.constexpr, STEP: tl.constexpr, origin, params, C:
 
 
 @triton.jit
-def strip_stride(params, WIDTH: tl.constexpr):
-    return tl.cdiv(params.panel.keys, GRAIN) * (GRAIN * WIDTH)
+def _strip_stride(params):
+    """A kernel that holds many keys stores whole tiles of them."""
+    keys = params.panel.keys
+    return tl.where(keys < GRAIN, keys, tl.cdiv(keys, GRAIN) * GRAIN) * STRIP
 
 
 @triton.jit
-def ds_offset(slot, key, query, origin, params, WIDTH: tl.constexpr):
-    """Of a key's row in the strip that holds a query."""
-    strip = (slot * tl.cdiv(params.panel.queries, GRAIN) - origin.queries) * (GRAIN // WIDTH) + query // WIDTH
-    return strip * strip_stride(params, WIDTH) + (key - origin.keys * GRAIN) * WIDTH
+def query_offset(query, params):
+    """Of a tile's first query, from the start of a strip. Spelled so that the compiler sees its alignment."""
+    query = tl.cast(query, tl.int32)  # In the interpreter a loop counts in Python ints.
+    return query // STRIP * _strip_stride(params) + query % STRIP // FEWEST_QUERIES * FEWEST_QUERIES
 
 
 @triton.jit
-def within_ds(keys, queries, params, WIDTH: tl.constexpr):
-    """From `ds_offset` to so many keys and queries further on."""
-    return queries // WIDTH * strip_stride(params, WIDTH) + queries % WIDTH + keys * WIDTH
+def ds_offset(slot, key, query, origin, params):
+    """Of the tile that starts at this key and query."""
+    strips_before = slot * tl.cdiv(params.panel.queries, GRAIN) * (GRAIN // STRIP)
+    within_head = query_offset(query - origin.queries * GRAIN, params) + (key - origin.keys * GRAIN) * STRIP
+    return strips_before * _strip_stride(params) + within_head
+
+
+@triton.jit
+def within_tile(keys, queries, params):
+    """From `ds_offset` to each of a tile's scores."""
+    return queries // STRIP * _strip_stride(params) + queries % STRIP + keys * STRIP
 
 
 @triton.jit

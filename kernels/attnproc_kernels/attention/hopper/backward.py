@@ -145,7 +145,9 @@ def _consumer(ctx, CONSUMER: gl.constexpr, C: gl.constexpr):
 
 
 @gluon.jit
-def hopper_backward(q, k, v, d_out, terms, dq, dk, dv, dk_sums, dv_sums, counters, mask, lists, params, C: gl.constexpr):
+def hopper_backward(
+    q, k, v, d_out, terms, dq, dk, dv, dk_sums, dv_sums, counters, mask, lists, params, C: gl.constexpr
+):
     held, with_d_out = new_pipeline(1, C.consumers), new_pipeline(_D_OUT_STAGES, C.consumers)
     TERMS_SHAPE: gl.constexpr = [_D_OUT_STAGES, terms.block_type.shape[0], terms.block_type.shape[1]]
     DS_LAYOUT: gl.constexpr = gl.NVMMASharedLayout(128, 16)

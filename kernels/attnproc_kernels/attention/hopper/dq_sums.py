@@ -105,7 +105,9 @@ def finish_dq(sums, counters, dq, params, C: tl.constexpr):
     block = block_index(batch, head, first, params, C)
     sums += (block * C.tile_m + first % C.tile_m) * C.dim
     offsets, was_visited = tl.arange(0, WGMMA_M * C.width), tl.load(counters + 1 + block) > 0
-    tile = (tl.load(sums + offsets, was_visited & (offsets < WGMMA_M * C.dim), 0.0) * params.scale).to(dq.dtype.element_ty)
+    tile = (tl.load(sums + offsets, was_visited & (offsets < WGMMA_M * C.dim), 0.0) * params.scale).to(
+        dq.dtype.element_ty
+    )
     tile = tile.reshape([C.width // 8, 4, 8, 4, 2, 2]).permute((1, 4, 2, 0, 3, 5)).reshape([WGMMA_M, C.width])
     queries, channels = first + tl.arange(0, WGMMA_M)[:, None], tl.arange(0, C.width)[None, :]
     dq += ((batch * params.queries + queries) * params.heads + head) * C.dim + channels

@@ -59,7 +59,7 @@ def loses_to_portable(problem: Problem, q_shape: torch.Size, keys: int) -> str |
     width = max(widths(problem))
     waves = count_tiles(q_shape, 128) / SM90_MULTIPROCESSORS
     is_small = (keys <= _SMALL_CALL_KEYS and waves * width <= 256) or (width > 128 and waves < 0.5)
-    if is_small and not (problem.training and not any(backward_refusals(problem, q_shape))):
+    if is_small:
         return "in a small call"
     if problem.few_keys and (q_shape[1] <= 128 or (keys <= 32 and width == 64)):
         return "over so few tokens"
@@ -74,8 +74,8 @@ def backward_refusals(problem: Problem, q_shape: torch.Size) -> Iterator[str]:
         yield "needs a head dim of at most 128"
     if problem.mask_grad:
         yield "gives the mask no gradient"
-    if problem.few_keys:
-        yield "would leave most of the card idle over so few keys"
+    if problem.few_keys and q_shape[1] <= 128:
+        yield "would mostly compute padding over so few tokens"
     # Each query has its sums and four terms, and so has each that pads a head to whole strips.
     padded = count_tiles(q_shape, 128) * 128 * (problem.dim + 4)
     if 4 * (padded - math.prod(q_shape)) > WORKSPACE // 2:

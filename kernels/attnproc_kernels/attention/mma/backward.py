@@ -10,7 +10,7 @@ from triton.experimental.gluon import language as gl
 
 from attnproc_kernels.attention.common import mask_gluon, panels
 from attnproc_kernels.attention.common.block_range import query_blocks
-from attnproc_kernels.attention.common.indexing import log_sum_offset, row_offsets
+from attnproc_kernels.attention.common.indexing import WorkTile, log_sum_offset, row_offsets
 from attnproc_kernels.attention.common.softmax import recompute_p
 from attnproc_kernels.attention.mma import dq, pieces, stream
 from attnproc_kernels.attention.mma.pieces import Held
@@ -28,7 +28,7 @@ class Keys(NamedTuple):
     k: Held
     v: Held
     first: gl.tensor
-    kept: gl.tensor | None  # [keys, 1], under a key mask
+    kept: gl.tensor | tuple[()]  # [keys, 1], under a key mask
 
 
 @gluon.jit
@@ -44,23 +44,31 @@ def _term(terms, WHICH: gl.constexpr, C: gl.constexpr):
 
 
 @gluon.jit
-def _step(acc_dk, acc_dv, keys, queries, ds_rows, query, step, params, C: gl.constexpr):
-    """A query past the end adds nothing, since its dO and delta are 0. Nothing reads the rows of keys past the end."""
+def _masked(scores, keys, mask, tile, params, C: gl.constexpr):
+    """`tile` is that of the queries. Nothing reads the rows of keys past the end, so they need no mask."""
+    if C.mask.packed:
+        scores = gl.where(keys.kept, scores, float("-inf"))
+    elif C.mask.in_place:
+        scores = mask_gluon.apply_in_place(scores, mask, tile, keys.first, params, C, TRANSPOSED=True)
     blocks = query_blocks(keys.first, C.tile_n, params, C)
+    return mask_gluon.apply_band(scores, blocks, tile.first, keys.first, params, C, TRANSPOSED=True)
+
+
+@gluon.jit
+def _step(acc_dk, acc_dv, keys, queries, mask, stored, tile, step, params, C: gl.constexpr):
+    """`tile` is that of the queries, and dS is to be `stored` there. A query past the end adds nothing, since its dO and delta are 0."""
     for within in gl.static_range(0, C.tile_m, C.subtile):
         q, d_out = stream.view(queries.q, step, within, C), stream.view(queries.d_out, step, within, C)
         terms = stream.view(queries.terms, step, within, C)[0]
-        scores = pieces.dot_all(keys.k, q, zeros(C.subtile, C), C)
-        if C.mask.packed:
-            scores = gl.where(keys.kept, scores, float("-inf"))
-        scores = mask_gluon.apply_band(scores, blocks, query + within, keys.first, params, C, TRANSPOSED=True)
+        subtile = WorkTile(tile.batch, tile.head, tile.first + within)
+        scores = _masked(pieces.dot_all(keys.k, q, zeros(C.subtile, C), C), keys, mask, subtile, params, C)
         p = recompute_p(scores, _term(terms, 0, C), _term(terms, 1, C), params.scale_log2)
         # dS = P * (dP - delta). The tensor cores subtract for nothing, by starting their sums there.
         less_delta, _ = gl.broadcast(_term(terms, 2, C), p)
         ds = (p * pieces.dot_all(keys.v, d_out, less_delta, C)).to(q[0].dtype)
         acc_dv = pieces.accumulate(acc_dv, as_operand(p, ds.dtype, C), d_out, C)
         acc_dk = pieces.accumulate(acc_dk, as_operand(ds, ds.dtype, C), q, C)
-        dq.store_ds(ds_rows, ds, step * C.tile_m + within, keys.first, params, C)
+        dq.store_ds(stored + within, ds, keys.first, params, C)
     return acc_dk, acc_dv
 
 
@@ -70,11 +78,15 @@ def _stream_queries(q, d_out, stats, less_deltas, batch, head, first, count, par
     q = pieces.tokens_of(q + first * params.q.token, params.q, batch, head, count)
     d_out = pieces.tokens_of(d_out + first * params.d_out.token, params.d_out, batch, head, count)
     terms = stats + offset, stats + log_sum_offset(params) + offset, less_deltas + offset
-    return Queries(stream.of_tokens(q, C.dim, C), stream.of_tokens(d_out, C.v_dim, C), stream.of_numbers(terms, count, C))
+    return Queries(
+        stream.of_tokens(q, C.dim, C), stream.of_tokens(d_out, C.v_dim, C), stream.of_numbers(terms, count, C)
+    )
 
 
 @gluon.jit
-def mma_backward(q, k, v, d_out, mask, stats, less_deltas, ds, dk, dv, dk_sums, dv_sums, origin, params, C: gl.constexpr):
+def mma_backward(
+    q, k, v, d_out, mask, stats, less_deltas, ds, dk, dv, dk_sums, dv_sums, origin, params, C: gl.constexpr
+):
     tile = _own_keys(origin, params, C)
     if not panels.exists(tile, params.keys, params):
         return
@@ -87,14 +99,16 @@ def mma_backward(q, k, v, d_out, mask, stats, less_deltas, ds, dk, dv, dk_sums, 
     for member in range(params.heads // params.kv_heads):
         own, group = _own_keys(origin, params, C), params.heads // params.kv_heads
         start, end = panels.queries_for(own, C.tile_n, C.tile_m, origin, params, C)
-        head, count = own.head * group + member, end - start
+        head, count, panel_start = own.head * group + member, end - start, origin.queries * panels.GRAIN
         queries = _stream_queries(q, d_out, stats, less_deltas, own.batch, head, start, count, params, C)
-        ds_rows = ds + panels.ds_offset(own.slot * group + member, own.first, start, origin, params, C.strip)
+        ds_rows = ds + panels.ds_offset(own.slot * group + member, own.first, panel_start, origin, params)
         streams = queries.q + queries.d_out + queries.terms
         stream.start(streams, C)
         for step in range(gl.cdiv(count, C.tile_m)):
             ahead = stream.begin_step(streams, step, C)
-            acc_dk, acc_dv = _step(acc_dk, acc_dv, keys, queries, ds_rows, start + step * C.tile_m, step, params, C)
+            seen = WorkTile(own.batch, head, start + step * C.tile_m)
+            stored = ds_rows + panels.query_offset(seen.first - panel_start, params)
+            acc_dk, acc_dv = _step(acc_dk, acc_dv, keys, queries, mask, stored, seen, step, params, C)
             stream.end_step(streams, step, ahead, C)
         stream.finish(streams, C)
 

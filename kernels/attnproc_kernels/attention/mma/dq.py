@@ -1,7 +1,7 @@
 """dQ = scale dS K, from the dS that `backward` has stored for a panel. A block holds a tile of queries.
 
 Of 16 columns of a product, a thread holds two in each half. It stores those four side by side, so that a warp writes
-256 bytes in a row, with no pass through shared memory. That shuffles the queries, which only the epilogue here notices.
+whole sectors with no pass through shared memory. That shuffles the queries, and the epilogue here puts them back.
 """
 
 from triton.experimental import gluon
@@ -13,17 +13,17 @@ from attnproc_kernels.attention.common.mask import zero_outside_band
 from attnproc_kernels.attention.mma import pieces, stream
 from attnproc_kernels.attention.mma.tile import accumulator, opaque, operand
 
-DS_WIDTH = gl.constexpr(16)
+_SHUFFLED = panels.FEWEST_QUERIES
 
 
 @gluon.jit
-def store_ds(rows, ds, query, first_key, params, C: gl.constexpr):
-    """`rows` points at the block's first key and some query, from which `query` counts."""
+def store_ds(start, ds, first_key, params, C: gl.constexpr):
+    """`start` points at the tile's first score."""
     IN_FOURS: gl.constexpr = gl.DotOperandLayout(0, accumulator(C), 4)
-    ds = ds.reshape([C.held, C.subtile // DS_WIDTH, 2, 4, 2]).permute((0, 1, 3, 2, 4)).reshape(ds.shape)
+    ds = ds.reshape([C.held, C.subtile // _SHUFFLED, 2, 4, 2]).permute((0, 1, 3, 2, 4)).reshape(ds.shape)
     keys = gl.arange(0, C.held, gl.SliceLayout(1, IN_FOURS))[:, None]
-    within = panels.within_ds(keys, gl.arange(0, C.subtile, gl.SliceLayout(0, IN_FOURS))[None, :], params, C.strip)
-    pointers = rows + query // C.strip * panels.strip_stride(params, C.strip) + query % C.strip // 16 * 16 + within
+    queries = gl.arange(0, C.subtile, gl.SliceLayout(0, IN_FOURS))[None, :]
+    pointers = start + panels.within_tile(keys, queries, params)
     # With many keys the ragged tile is not worth the predicates.
     inside = keys < params.keys - first_key if C.few_keys else None
     gl.store(pointers, gl.convert_layout(ds, IN_FOURS, assert_trivial=True), inside)
@@ -31,10 +31,10 @@ def store_ds(rows, ds, query, first_key, params, C: gl.constexpr):
 
 @gluon.jit
 def _stream_ds(rows, count, params, C: gl.constexpr):
-    ALONG_KEYS: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [C.warps, 1], [1, 0]) if C.exp & 1 else gl.BlockedLayout([1, 8], [16, 2], [1, C.warps], [1, 0])
-    queries = gl.arange(0, C.held, gl.SliceLayout(0, ALONG_KEYS))[None, :]
+    COALESCED: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [C.warps, 1], [1, 0])
+    queries = gl.arange(0, C.held, gl.SliceLayout(0, COALESCED))[None, :]
     buffers = gl.allocate_shared_memory(rows.dtype.element_ty, [C.stages, C.streamed, C.held], pieces.swizzled(64))
-    return ((buffers, pieces.Tokens(rows + panels.within_ds(0, queries, params, C.strip), C.strip, count)),)
+    return ((buffers, pieces.Tokens(rows + panels.within_tile(0, queries, params), panels.STRIP, count)),)
 
 
 @gluon.jit
@@ -47,8 +47,8 @@ def _within_band(ds, first_query, first_key, params, C: gl.constexpr):
 
 @gluon.jit
 def _unshuffled(piece):
-    in_strips = piece.reshape([piece.shape[0] // DS_WIDTH, 4, 2, 2, piece.shape[1]])
-    return in_strips.permute((0, 2, 1, 3, 4)).reshape(piece.shape)
+    in_runs = piece.reshape([piece.shape[0] // _SHUFFLED, 4, 2, 2, piece.shape[1]])
+    return in_runs.permute((0, 2, 1, 3, 4)).reshape(piece.shape)
 
 
 @gluon.jit
@@ -57,10 +57,12 @@ def mma_dq(ds, k, dq, dq_sums, origin, params, C: gl.constexpr):
     if not panels.exists(tile, params.queries, params):
         return
     start, end = panels.keys_for(tile, C.tile_m, C.tile_n, origin, params, C)
-    rows = ds + panels.ds_offset(tile.slot, start, tile.first, origin, params, C.strip)
+    rows = ds + panels.ds_offset(tile.slot, start, tile.first, origin, params)
     scores = _stream_ds(rows, end - start, params, C)
     k += start * params.k.token
-    keys = stream.of_tokens(pieces.tokens_of(k, params.k, tile.batch, kv_head_of(tile.head, params), end - start), C.dim, C)
+    keys = stream.of_tokens(
+        pieces.tokens_of(k, params.k, tile.batch, kv_head_of(tile.head, params), end - start), C.dim, C
+    )
 
     acc = pieces.zeros(C.dim, C)
     stream.start(scores + keys, C)

@@ -35,8 +35,7 @@ def backward(problem: Problem, card: Card, tiles: Mapping[Kernel, tuning.Tiles] 
     main = first_that_fits([variant("backward", problem, card, tiles.get("backward"))], card)
     dq = first_that_fits([variant("dq", problem, card, tiles.get("dq"))], card)
     stages = {"backward": Stage(main, launches.by_key_tile), "dq": Stage(dq, launches.by_query_tile)}
-    slots = card.multiprocessors * launches.resident_programs(main, problem)
-    grid = Grid(main.config.tile_m, main.config.tile_n, slots, card.multiprocessors)
+    grid = Grid(main.config.tile_m, main.config.tile_n, launches.slots(main, card), card.multiprocessors)
     return launches.backward_pass(stages, grid, problem)
 
 
@@ -54,7 +53,7 @@ def variant(kernel: Kernel, problem: Problem, card: Card, tiles: tuning.Tiles | 
     tiles, turing = tiles or tuning.tiles(kernel, problem, card.target.arch), card.target.arch == 75
     config = Config.of(
         problem,
-        packs_mask=True,
+        packs_mask=problem.masks_keys_at_most,  # The backward pass reads any other in place.
         tile_m=tiles.streamed if kernel == "backward" else tiles.held,
         tile_n=tiles.held if kernel == "backward" else tiles.streamed,
         **tiles._replace(stages=1 if turing else tiles.stages)._asdict(),

@@ -20,8 +20,6 @@ class Config(params.Config):
     warps: int
     resident: int
     stages: int
-    strip: int
-    exp: int
     turing: bool
     few_keys: bool
 

@@ -6,7 +6,6 @@ import torch
 
 from attnproc_kernels.attention.problem import Problem
 
-
 Kernel = Literal["forward", "backward", "dq"]
 
 
@@ -17,8 +16,6 @@ class Tiles(NamedTuple):
     warps: int
     resident: int  # how many of the held pieces stay in registers
     stages: int = 2  # of copies in flight. Turing has no such copies.
-    strip: int = 16
-    exp: int = 0
 
 
 Table = dict[str, dict[int, Tiles]]
@@ -52,9 +49,9 @@ AMPERE: Table = {
     },
     "backward": {
         48: Tiles(128, 64, 16, 4, 4),
-        64: Tiles(128, 32, 16, 4, 1),
+        64: Tiles(128, 64, 16, 4, 1),
         80: Tiles(64, 64, 16, 4, 3),
-        128: Tiles(128, 64, 16, 8, 3),
+        128: Tiles(64, 32, 16, 4, 3),
         160: Tiles(128, 16, 16, 8, 2),
     },
     "forward, few keys": {
@@ -73,11 +70,11 @@ AMPERE: Table = {
         160: Tiles(64, 16, 16, 4, 0, 4),
     },
     "backward, few keys": {
-        48: Tiles(64, 32, 16, 4, 4),
-        64: Tiles(64, 32, 16, 4, 2),
-        80: Tiles(64, 32, 16, 4, 4),
-        128: Tiles(64, 32, 16, 4, 4),
-        160: Tiles(64, 16, 16, 4, 3),
+        48: Tiles(32, 32, 16, 2, 4),
+        64: Tiles(32, 32, 16, 2, 2),
+        80: Tiles(32, 32, 16, 2, 4),
+        128: Tiles(32, 16, 16, 2, 3),
+        160: Tiles(32, 16, 16, 2, 1),
     },
 }
 TURING: Table = {
@@ -110,18 +107,18 @@ TURING: Table = {
         160: Tiles(64, 16, 16, 4, 3),
     },
     "dq, few keys": {
-        48: Tiles(64, 32, 16, 4, 0),
-        64: Tiles(64, 32, 16, 4, 0),
-        80: Tiles(64, 32, 16, 4, 0),
-        128: Tiles(64, 32, 16, 4, 0),
-        160: Tiles(64, 32, 16, 4, 0),
+        48: Tiles(64, 16, 16, 4, 0),
+        64: Tiles(64, 16, 16, 4, 0),
+        80: Tiles(64, 16, 16, 4, 0),
+        128: Tiles(64, 16, 16, 4, 0),
+        160: Tiles(64, 16, 16, 4, 0),
     },
     "backward, few keys": {
-        48: Tiles(64, 32, 16, 4, 4),
-        64: Tiles(128, 16, 16, 4, 1),
-        80: Tiles(64, 16, 16, 4, 4),
-        128: Tiles(64, 32, 16, 4, 3),
-        160: Tiles(64, 16, 16, 4, 1),
+        48: Tiles(32, 32, 16, 2, 4),
+        64: Tiles(32, 32, 16, 2, 2),
+        80: Tiles(32, 32, 16, 2, 4),
+        128: Tiles(32, 16, 16, 2, 3),
+        160: Tiles(32, 16, 16, 2, 1),
     },
 }
 
@@ -149,7 +146,13 @@ def tiles(kernel: str, problem: Problem, architecture: int) -> Tiles:
     by_width = TABLES[architecture][purpose(kernel, problem)]
     width = min(width for width in by_width if width >= max(problem.dim, problem.v_dim))
     found = by_width[width]
-    if kernel == "forward" and problem.training and problem.dtype == torch.bfloat16 and found.streamed > 16 and found.streamed * width >= 4096:
+    if (
+        kernel == "forward"
+        and problem.training
+        and problem.dtype == torch.bfloat16
+        and found.streamed > 16
+        and found.streamed * width >= 4096
+    ):
         # The row sums for the statistics take the registers that so large a step would need.
         return found._replace(streamed=found.streamed // 2, subtile=min(found.subtile, found.streamed // 2))
     return found

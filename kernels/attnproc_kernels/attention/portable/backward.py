@@ -32,7 +32,9 @@ def _ds_of(p, dp, less_deltas, batch, head, queries, params):
 
 
 @triton.jit
-def portable_backward(q, k, v, d_out, mask, stats, less_deltas, ds, dk, dv, dk_sums, dv_sums, origin, params, C: tl.constexpr):
+def portable_backward(
+    q, k, v, d_out, mask, stats, less_deltas, ds, dk, dv, dk_sums, dv_sums, origin, params, C: tl.constexpr
+):
     tile = panels.locate_keys(tl.program_id(0), origin, params, C.tile_n)
     if not panels.exists(tile, params.keys, params):
         return

@@ -36,7 +36,9 @@ def _run(index, size, first_grain, side, length, TILE: tl.constexpr):
 def bias_gradient(ds, d_mask, d_mask_sums, origin, sizes, C: tl.constexpr):
     params, index = sizes.params, tl.program_id(0)
     panel = params.panel
-    index, first_key, end_key, first_keys, last_keys = _run(index, sizes.keys, origin.keys, panel.keys, params.keys, C.tile_n)
+    index, first_key, end_key, first_keys, last_keys = _run(
+        index, sizes.keys, origin.keys, panel.keys, params.keys, C.tile_n
+    )
     slot, first_query, end_query, first_queries, last_queries = _run(
         index, sizes.queries, origin.queries, panel.queries, params.queries, C.tile_m
     )

@@ -44,9 +44,7 @@ def backward(problem: Problem, card: Card, small: bool = False) -> Pass:
         for kernel, bind in binds.items()
     }
     main = stages["wide products" if problem.wide else "backward"].variant
-    slots = card.multiprocessors * launches.resident_programs(main, problem)
-    if problem.wide:
-        slots = cdiv(slots, _key_blocks(main.config))
+    slots = cdiv(launches.slots(main, card), _key_blocks(main.config) if problem.wide else 1)
     grid = Grid(main.config.streamed, main.config.held, slots, card.multiprocessors, stores_p=problem.wide)
     return launches.backward_pass(stages, grid, problem)
 

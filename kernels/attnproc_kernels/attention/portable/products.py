@@ -51,7 +51,9 @@ def _key_gradient(index, scores, x, strides, factor, result, sums, origin, param
                 left = stored.load(scores, slot, tile.first, query, rows, columns[None, :], origin, params, C)
                 right = pieces.load_channels(x_head, strides.token, query + columns, params.queries, channels, DIM)
                 acc = pieces.dot(left, right, acc, C)
-        panels.add_to(panels.key_sum(result, sums, tile, origin, params, DIM), acc * factor, rows, channels[None, :], DIM)
+        panels.add_to(
+            panels.key_sum(result, sums, tile, origin, params, DIM), acc * factor, rows, channels[None, :], DIM
+        )
 
 
 @triton.jit
