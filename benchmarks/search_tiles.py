@@ -12,7 +12,7 @@ import multiprocessing
 import re
 import subprocess
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, get_args
@@ -131,7 +131,7 @@ def measure(entry: Entry, built: dict[Tiles, tuple[int, int]], card: Card) -> It
     out, stats = reference.forward(q, k, v, None, None, options)
     assert stats is not None
     is_forward, saved = entry.kernel == "forward", (d_out, q, k, v, None, out, stats)
-    expected = [out] if is_forward else reference.backward(*saved, None, options)[:3]
+    expected: Sequence[Any] = [out] if is_forward else reference.backward(*saved, None, options)[:3]
     for tiles, (shared_memory, spills) in built.items():
         if shared_memory > card.shared_memory:
             continue
@@ -142,7 +142,7 @@ def measure(entry: Entry, built: dict[Tiles, tuple[int, int]], card: Card) -> It
         else:  # The whole pass, with the table's tiles for its other kernel.
             backward = passes.backward(entry.problem, card, {entry.kernel: tiles})
             run = partial(Binder(entry.problem, backward, backward).bind_backward(*saved[:5], options.scale), *saved)
-        results = run()[: len(expected)]
+        results: Sequence[Any] = run()[: len(expected)]
         torch.cuda.synchronize()  # The timing has a stream of its own.
         milliseconds = do_bench_cudagraph(run, rep=0.3 if entry.problem.few_keys else 2, return_mode="median")
         if not all(relative_error(*pair) < 0.01 for pair in zip(results, expected, strict=True)):

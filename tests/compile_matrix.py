@@ -34,6 +34,7 @@ from attnproc_kernels.runtime.launch import MOST_LOCAL_MEMORY, Card, Descriptor,
 from benchmarks.search_tiles import spilled_bytes
 
 KB = 1024
+MOST_MASKED_SPILLS = 32  # loads and stores, in a loop of about a thousand instructions
 CARDS = {
     "sm75": Card(GPUTarget("cuda", 75, 32), 64 * KB, 40),
     "sm80": Card(GPUTarget("cuda", 80, 32), 163 * KB, 108),
@@ -54,7 +55,7 @@ BIASED = {"mask_dtype": FP32, "mask_by_query": True, "prescaled": True, "causal"
 PORTABLE = [
     *(Problem(BF16, dim, dim, training=True) for dim in (64, 128, 192, 256, 512)),
     *(Problem(FP16, dim, dim, training=True, **BIASED) for dim in (40, 80, 160, 384)),
-    Problem(BF16, 128, 128, BF16, mask_by_query=True, prescaled=True, training=True, mask_vector=8),
+    Problem(BF16, 128, 128, BF16, mask_by_query=True, prescaled=True, training=True, mask_vector=8, mask_grad=True),
     Problem(FP16, 64, 64, torch.bool, mask_by_query=True, training=True, mask_vector=16),
     *(Problem(FP16, dim, dim, torch.bool, few_keys=True, training=True) for dim in (8, 80, 160)),
     *(Problem(FP32, dim, dim, training=True) for dim in (64, 128, 256, 512)),
@@ -65,9 +66,9 @@ HOPPER = [
     Problem(BF16, 128, 128, torch.bool, training=True),
     Problem(FP16, 64, 64),
     Problem(FP16, 72, 48, training=True),
-    Problem(FP16, 64, 64, torch.bool, mask_by_query=True),
-    Problem(BF16, 128, 128, FP32, mask_by_query=True, prescaled=True),
-    Problem(BF16, 64, 64, BF16, mask_by_query=True, prescaled=True, mask_by_query_alone=True),
+    Problem(FP16, 64, 64, torch.bool, mask_by_query=True, training=True),
+    Problem(BF16, 128, 128, FP32, mask_by_query=True, prescaled=True, training=True),
+    Problem(BF16, 64, 64, BF16, mask_by_query=True, prescaled=True, mask_by_query_alone=True, training=True),
     Problem(FP16, 256, 256, torch.bool),
     Problem(BF16, 128, 128, causal=True, training=True),
 ]
@@ -99,9 +100,11 @@ MMA_UNSPILLED = [
 MMA = [
     *(Problem(FP16, dim, dim, torch.bool, training=True) for dim in (80, 112, 160)),
     *(Problem(FP16, dim, dim, torch.bool, few_keys=True, training=True) for dim in (40, 80, 128, 160)),
-    *(Problem(BF16, dim, dim, torch.bool) for dim in (40, 80, 160)),
+    *(Problem(BF16, dim, dim, torch.bool) for dim in (40, 80, 160, 256)),
     Problem(FP16, 64, 64, causal=True, training=True),
 ]
+# Only the backward kernel takes these.
+MMA_BACKWARD = [Problem(BF16, 128, 128, BF16, mask_by_query=True, prescaled=True, training=True, mask_vector=8)]
 # The tiles of the plan's kernels go by the head dim.
 TOLERANT = [Problem(BF16, 128, 128), Problem(FP16, 64, 64, torch.bool)]
 
@@ -134,6 +137,11 @@ def mma_kernels(problem, card):
     return Binder(problem, mma.forward(problem, card), mma.backward(problem, card) if problem.training else None)
 
 
+def mma_backward(problem, card):
+    backward = mma.backward(problem, card)
+    return Binder(problem, backward, backward)
+
+
 def portable_kernels(problem, card, small=False):
     return Binder(problem, portable.forward(problem, card, small), portable.backward(problem, card, small))
 
@@ -145,7 +153,10 @@ def small_portable_kernels(problem, card):
 ON_HOPPER = {
     hopper_m128: HOPPER,
     hopper_m192: HOPPER_M192,
-    hopper_short_kv: [Problem(FP16, 40, 40, few_keys=True), Problem(BF16, 128, 128, BF16, prescaled=True)],
+    hopper_short_kv: [
+        Problem(FP16, 40, 40, few_keys=True),
+        Problem(BF16, 128, 128, BF16, prescaled=True, training=True),
+    ],
 }
 
 
@@ -178,6 +189,10 @@ def check_variant(variant, card):
     if compiled.name == "hopper_forward":
         assert not any(spills := spills_by_loop(compiled)), f"its loops spill: {spills} instructions"
         assert spilled_bytes(compiled) <= MOST_LOCAL_MEMORY, "a card would give this tiling up for the next"
+    if compiled.name == "hopper_backward":
+        # ptxas 13 keeps two copies of dS, which leaves a mask's addresses no room.
+        allowed = MOST_MASKED_SPILLS if variant.config.mask.dtype or variant.config.mask.banded else 0
+        assert max(spills := spills_by_loop(compiled)) <= allowed, f"its loops spill: {spills} instructions"
     if compiled.name.startswith("hopper_"):
         assert "serialized" not in ptxas_notes(compiled), f"ptxas serialises the wgmma of {compiled.name}"
 
@@ -210,7 +225,7 @@ def spills_by_loop(compiled):
     sass = sass[: sass.rindex("EXIT")]  # After it lie the retries of barriers, which jump back too.
     labels = {label[1]: label.start() for label in re.finditer(r"^(\.L_x_\d+):", sass, re.MULTILINE)}
     jumps = [(labels.get(jump[1], len(sass)), jump.start()) for jump in re.finditer(r"BRA.*`\((\.L_x_\d+)\)", sass)]
-    loops = [(start, end) for start, end in jumps if "HGMMA" in sass[start:end]]
+    loops = [(start, end) for start, end in jumps if re.search("HG?MMA", sass[start:end])]
     innermost = [(start, end) for start, end in loops if sum(start <= a and b <= end for a, b in loops) == 1]
     assert innermost, "no loop was found"
     return [len(re.findall(r"\b(?:LDL|STL)\b", sass[start:end])) for start, end in innermost]
@@ -253,8 +268,10 @@ def check(job):
         for variant in variants:
             check_variant(variant, CARDS[name])
             if kernels is mma_kernels and problem in MMA_UNSPILLED and name != "sm120":
-                spills = spilled_bytes(variant.compile(CARDS[name].target))
-                assert not spills, f"{variant.kernel.__name__} spills {spills} bytes"
+                compiled = variant.compile(CARDS[name].target)
+                # The backward kernel may put a counter aside around its main loop, once for each head.
+                spills = sum(spills_by_loop(compiled)) if compiled.name == "mma_backward" else spilled_bytes(compiled)
+                assert not spills, f"{compiled.name} spills"
     except DoesNotFit as error:
         return may_fall_back(problem), f"{label} falls back: {error}"
     except Exception:
@@ -268,6 +285,7 @@ def list_jobs(names):
         return jobs
     jobs = [*jobs, ("sm90", small_portable_kernels, Problem(BF16, 128, 128, training=True))] if "sm90" in names else []
     jobs += [(name, mma_kernels, problem) for name in names for problem in mma_problems(name)]
+    jobs += [(name, mma_backward, each) for name in names if name in ("sm86", "sm120") for each in MMA_BACKWARD]
     jobs += [(name, portable_kernels, problem) for name in names for problem in portable_problems(name)]
     jobs += [(name, skipping_kernels, each) for name in names if name in ("sm86", "sm90", "sm120") for each in TOLERANT]
     jobs += [(name, quantising_kernels, each) for name in names if name in ("sm80", "sm86") for each in TOLERANT]

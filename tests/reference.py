@@ -61,7 +61,15 @@ class Case:
         return dataclasses.replace(self, **changes)
 
     def attend(self, q, k, v, mask=None):
-        return attnproc.attention(q, k, v, mask=mask, causal=self.causal, scale=self.scale, backend=self.backend)
+        # The mma backward kernel takes masks that the forward one does not. Only "auto" leads to it then.
+        only_backward = self.backend == "mma" and self.grads and ARCHITECTURE != 75 and not is_key_mask(self.mask)
+        backend = "auto" if only_backward else self.backend
+        return attnproc.attention(q, k, v, mask=mask, causal=self.causal, scale=self.scale, backend=backend)
+
+
+def is_key_mask(mask):
+    """Or none at all."""
+    return mask is None or (mask.dtype == torch.bool and math.prod(mask.shape[-3:-1]) == 1)
 
 
 def on(*targets):
@@ -95,13 +103,13 @@ def out_of_scope(case):
         return "Triton's interpreter is wrong in bfloat16"
     if case.backend == "triton" and case.q.dtype == torch.float32 and dim > 256 and ARCHITECTURE in (86, 89, 120):
         return "float32 above head dim 256 does not fit 99 KB of shared memory"
-    if widest := {"hopper": 256, "mma": 160}.get(case.backend):
+    if widest := {"hopper": 256, "mma": 160 if ARCHITECTURE == 75 else 256}.get(case.backend):
         is_biased = case.mask is not None and case.mask.dtype != torch.bool
         if max(dim, v_dim) > widest or dim % 8 or v_dim % 8:
             return f"these kernels take head dims that are multiples of 8, up to {widest}"
         if case.scale is not None and case.scale <= 0 and not is_biased:
             return "these kernels take no scale of zero or less"
-        if case.backend == "mma" and case.mask is not None and (is_biased or math.prod(case.mask.shape[-3:-1]) > 1):
+        if case.backend == "mma" and not is_key_mask(case.mask):
             return "these kernels take only bool key masks"
     return None
 

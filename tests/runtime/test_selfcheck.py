@@ -59,13 +59,33 @@ def only_warning(function):
 
 
 @pytest.mark.parametrize("fault", [writes_nothing, loses_a_token, fails_to_launch])
-@pytest.mark.parametrize("name", ["portable_forward", "portable_dq", "portable_dkv"])
+@pytest.mark.parametrize("name", ["portable_forward", "portable_dq", "portable_backward"])
 @pytest.mark.not_on_turing
 def test_a_planted_fault_gives_the_right_result_and_one_warning(plant, monkeypatch, name, fault):
     monkeypatch.setattr(backends, "BACKENDS", {"triton": backends.BACKENDS["triton"]})
     plant(name, fault)
     assert "set aside" in only_warning(lambda: [check(AUTO.case(queries=queries)) for queries in (30, 40)])
     assert dispatch.backends_used() == {"chunked"} and dispatch.failures()
+
+
+@pytest.mark.parametrize(
+    ("name", "dim", "learned"),
+    [
+        ("negated_deltas", 16, False),
+        ("wide_scores", 136, False),
+        ("wide_products", 136, False),
+        ("bias_gradient", 16, True),
+        *[("combine_splits", 16, False)] * ON_GPU,
+    ],
+)
+@pytest.mark.not_on_turing
+def test_the_check_covers_every_kernel_of_the_backward_pass(plant, name, dim, learned):
+    plant(name, writes_nothing)
+    target = Target("triton", torch.float16)
+    bias = target.random(9, 9).requires_grad_() if learned else None
+    case = target.case(queries=9, keys=9, dim=dim)
+    with pytest.raises(dispatch.BackendRefused, match="self-check"):
+        case.attend(case.q.requires_grad_(), case.k, case.v, bias)
 
 
 def test_the_last_check_leaves_no_answer_for_a_kernel_that_writes_nothing(plant, monkeypatch):
@@ -81,10 +101,12 @@ def test_the_last_check_leaves_no_answer_for_a_kernel_that_writes_nothing(plant,
 
 @pytest.mark.hopper
 @pytest.mark.parametrize("fault", [writes_nothing, loses_a_token, fails_to_launch])
-@pytest.mark.parametrize("name", ["hopper_forward", "hopper_backward"])
+@pytest.mark.parametrize("name", ["hopper_forward", "hopper_backward", "finish_dq"])
 def test_the_portable_kernels_take_over_from_the_hopper_ones(plant, name, fault):
     plant(name, fault)
-    assert "the hopper kernel" in only_warning(lambda: check(AUTO.case()))
+    with pytest.warns(dispatch.FallbackWarning, match="set aside") as caught:
+        check(AUTO.case())
+    assert "the hopper kernel" in str(caught[0].message) and len(caught) == 1
     assert dispatch.backends_used() == {"triton"}
 
 

@@ -246,7 +246,7 @@ def _bind_through_driver(
             return cuda_driver.TensorMap(next(views), next(copies))
         return cuda_driver.Address() if isinstance(tensor, Pointer) else cuda_driver.Numbers(len(tensor.kind._fields))
 
-    tensors = [tensor and argument(tensor) for tensor in variant.tensors]
+    tensors = [None if tensor is None else argument(tensor) for tensor in variant.tensors]
     numbers = [
         (_SCALAR_TYPES[kind], functools.reduce(tuple.__getitem__, path, params))
         for path, kind in _fields(variant.params)

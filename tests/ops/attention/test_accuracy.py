@@ -7,28 +7,28 @@ from attnproc_kernels.attention.problem import BASE_TWO_SCALE
 from tests.captures import LAYERS, captures
 from tests.reference import DEVICE, ON_GPU, Target, in_half_precision, on, rms, run, stock
 
-LIMITS = {"inference": 1.25, "out": 1.25, "dq": 1.5, "dk": 1.5, "dv": 1.5}
+LIMIT = 1.25
 
 
 def error_ratios(case):
     ours = run(case) | {"inference": run(case.but(grads=()))["out"]}
     exact, default = stock(case, torch.float64), stock(case, case.q.dtype, backend=None)
     exact["inference"], default["inference"] = exact["out"], default["out"]
-    return {name: rms(ours[name] - exact[name]) / rms(default[name] - exact[name]) for name in LIMITS}
+    return {name: rms(ours[name] - exact[name]) / rms(default[name] - exact[name]) for name in ours}
 
 
 def assert_within_limits(label, cases):
     """Judge the worst ratio among the cases."""
     ratios = [error_ratios(case) for case in cases]
-    worst = {name: torch.tensor([ratio[name] for ratio in ratios]).max().item() for name in LIMITS}
+    worst = {name: torch.tensor([ratio[name] for ratio in ratios]).max().item() for name in ratios[0]}
     print(f"error ratios, {label}:", ", ".join(f"{name} {ratio:.2f}" for name, ratio in worst.items()))
-    limits = dict.fromkeys(LIMITS, 1.25) if cases[0].backend in ("hopper", "mma") else LIMITS
-    assert all(worst[name] <= limit for name, limit in limits.items()), ratios
+    assert all(ratio <= LIMIT for ratio in worst.values()), ratios
 
 
 @in_half_precision
 @pytest.mark.parametrize(
-    ("keys", "dim"), [(2048, 64), (2048, 72), (2048, 128), (2048, 256), (77, 64)] if ON_GPU else [(150, 64)]
+    ("keys", "dim"),
+    [(2048, 64), (2048, 72), (2048, 128), (2048, 256), (2048, 512), (77, 64)] if ON_GPU else [(150, 64)],
 )
 @pytest.mark.parametrize("sharpness", [0.1, 1, 4, 16, 64])
 def test_random_inputs_from_flat_to_very_sharp(target, keys, dim, sharpness):
@@ -50,6 +50,25 @@ def test_masked_inputs(target, kind, sharpness):
         "biases": target.random(2048, 2048),
     }[kind]
     assert_within_limits(f"{target}, {kind}, scores of deviation {sharpness}", [case])
+
+
+@pytest.mark.gpu
+@on(Target("triton", torch.float16), Target("triton", torch.bfloat16), Target("triton", torch.float32))
+@pytest.mark.parametrize("sharpness", [1, 16])
+def test_a_learned_bias(target, sharpness):
+    case = target.case(4, 512, 512, heads=8, mask=target.random(1, 8, 512, 512), grads=("q", "k", "v", "mask"))
+    case.q *= sharpness
+    assert_within_limits(f"{target}, learned bias, scores of deviation {sharpness}", [case])
+
+
+@pytest.mark.gpu
+@on(Target("triton", torch.float32))
+@pytest.mark.parametrize("dim", [40, 128])
+@pytest.mark.parametrize("sharpness", [1, 16])
+def test_float32(target, dim, sharpness):
+    case = target.case(queries=2048, keys=2048, heads=4, dim=dim)
+    case.q *= sharpness
+    assert_within_limits(f"{target}, dim {dim}, scores of deviation {sharpness}", [case])
 
 
 @pytest.mark.gpu

@@ -96,10 +96,10 @@ def test_chunked_math_is_silent_on_a_cpu_when_asked_for_or_where_it_is_fastest()
 
 
 def test_a_backward_pass_that_cannot_fit_is_refused_before_the_forward_pass(monkeypatch):
-    monkeypatch.setattr(Variant, "shared_memory", lambda self, card: 2**40 * ("dkv" in self.kernel.__name__))
+    monkeypatch.setattr(Variant, "shared_memory", lambda self, card: 2**40 * ("_dq" in self.kernel.__name__))
     case = Target("triton", torch.float16).case()
     assert explain(case).backend == "triton"
-    with pytest.raises(dispatch.BackendRefused, match="shared memory.*dkv"):
+    with pytest.raises(dispatch.BackendRefused, match="shared memory.*portable_dq"):
         case.attend(case.q.requires_grad_(), case.k, case.v)
 
 
@@ -223,7 +223,6 @@ def call_of(batch, heads, queries, keys, dim, mask=None, training=False):
         ((21, 40, 3600, 5, 128), "short_kv"),  # Wan Animate's over a face
         ((2, 20, 1024, 77, 64), "in a small call"),  # SDXL's over its prompt
         ((2, 16, 256, 256, 72), "in a small call"),  # DiT
-        ((2, 16, 256, 256, 72, None, True), "short_kv"),  # In training, for Hopper's backward pass
         ((2, 8, 256, 1024, 160), "in a small call"),
         ((28160, 5, 16, 16, 64), "over so few tokens"),  # across frames
         ((50, 5, 9216, 1, 64), "over so few tokens"),  # over one image embedding
@@ -243,8 +242,10 @@ def test_each_call_gets_the_tiles_or_the_family_that_was_measured_fastest(sizes,
     [
         ((1, 24, 4608, 4608, 128, None), "hopper"),
         ((2, 12, 4360, 4360, 256, None), "portable"),
-        ((1, 24, 4608, 4608, 128, "pairs"), "portable"),
-        ((2, 10, 4096, 77, 64, None), "portable"),
+        ((1, 24, 4608, 4608, 128, "pairs"), "hopper"),
+        ((2, 10, 4096, 77, 64, None), "hopper"),
+        ((28160, 5, 16, 16, 64, None), "portable"),
+        ((28160, 5, 16, 200, 64, None), "portable"),
     ],
     ids=str,
 )
@@ -255,6 +256,9 @@ def test_hoppers_forward_pass_gets_the_first_backward_pass_that_is_willing(no_em
     call = call_of(*sizes, training=True)._replace(device=torch.device("cuda", 0))
     assert backends.backward_entry("hopper", call).family == family
     assert backends.backward_entry("triton", call).family == "portable"
+    # After the portable forward pass "auto" tries the same one, and then the portable one.
+    tried = [backend.variant(call)[-1][0] for backend in backends._automatic(call) if backend.name == "triton"]
+    assert tried == [*dict.fromkeys([family, "portable"])]
 
 
 @pytest.mark.parametrize("backend", BACKEND_NAMES)

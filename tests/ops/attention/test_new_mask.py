@@ -51,7 +51,7 @@ def check_window(target, queries, keys, padded):
     backend = backends.BACKENDS[target.backend]
     kernels = backend.kernels(*backend.variant(call))
     out, stats = kernels.bind_forward(*inputs, scale)(*inputs)
-    gradients = kernels.bind_backward(case.d_out, *inputs, scale)(case.d_out, *inputs, out, stats)
+    *gradients, _ = kernels.bind_backward(case.d_out, *inputs, scale)(case.d_out, *inputs, out, stats)
     window = (torch.arange(queries, device=DEVICE)[:, None] - torch.arange(keys, device=DEVICE)).abs() <= WINDOW
     results = dict(zip(("out", "dq", "dk", "dv"), (out, *gradients), strict=True))
     check(case.but(mask=window & key_mask if padded else window), results)

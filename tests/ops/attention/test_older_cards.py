@@ -13,7 +13,6 @@ from attnproc.cli import common, main
 from attnproc.ops.attention import backends, serving, torch_kernels
 from attnproc.ops.attention.arguments import Call
 from attnproc.settings import Settings
-from attnproc_kernels.attention.mma import tuning
 from attnproc_kernels.attention.problem import Problem
 from attnproc_kernels.runtime import cards, interpreter
 from attnproc_kernels.runtime.launch import Card, Variant
@@ -60,7 +59,9 @@ def first_willing(problem):
         (Problem(torch.float16, 160, 160, torch.bool, few_keys=True), "mma", "mma"),
         (Problem(torch.bfloat16, 128, 128), "chunked", "mma"),
         (Problem(torch.float32, 64, 64), "chunked", "triton"),
+        (Problem(torch.float16, 256, 256, training=True), "chunked", "mma"),
         (Problem(torch.float16, 512, 512), "chunked", "triton"),
+        (Problem(torch.float16, 64, 64, causal=True, training=True), "mma", "mma"),
         (Problem(torch.float16, 64, 64, causal=True), "chunked", "triton"),
         (Problem(torch.float16, 64, 64, torch.float16, prescaled=True), "chunked", "triton"),
     ],
@@ -145,7 +146,7 @@ def test_a_command_stops_at_a_wrong_card_in_one_line(pretend, capsys, command):
 @in_both_dtypes
 @pytest.mark.parametrize("masked", [False, True])
 @pytest.mark.parametrize("keys", [77, 333])
-@pytest.mark.parametrize("dim", [40, *tuning.WIDTHS[1:]])
+@pytest.mark.parametrize("dim", [40, 64, 80, 128, 160, 256])
 def test_every_entry_of_the_table_is_right(target, dim, keys, masked):
     case = target.case(2, keys=keys, heads=4, kv_heads=2, dim=dim)
     lift(case, keys - 30, by=14, queries=slice(50, 60))
@@ -172,7 +173,7 @@ def test_each_warp_rescales_at_other_tiles(target, dim):
 
 
 @pytest.mark.mma
-@pytest.mark.parametrize("name", ["mma_forward", "mma_dq", "mma_dkv"])
+@pytest.mark.parametrize("name", ["mma_forward", "mma_dq", "mma_backward"])
 def test_a_kernel_that_writes_nothing_is_set_aside(monkeypatch, fresh_dispatch, name):
     def bind(self, *arguments, stock=Variant.bind):
         return (lambda *_: None) if self.kernel.__name__ == name else stock(self, *arguments)
@@ -181,6 +182,19 @@ def test_a_kernel_that_writes_nothing_is_set_aside(monkeypatch, fresh_dispatch, 
     with pytest.warns(dispatch.FallbackWarning, match="the mma kernel.*set aside"):
         check(Target("auto", torch.float16).case())
     assert "mma" not in dispatch.backends_used()
+
+
+@pytest.mark.mma
+@pytest.mark.not_on_turing
+def test_the_mma_backward_kernel_serves_a_bias_and_gives_way_if_it_is_wrong(monkeypatch, fresh_dispatch):
+    def bind(self, *arguments, stock=Variant.bind):
+        return (lambda *_: None) if self.kernel.__name__ == "mma_backward" else stock(self, *arguments)
+
+    monkeypatch.setattr(Variant, "bind", bind)
+    target = Target("auto", torch.float16)
+    with pytest.warns(dispatch.FallbackWarning, match="set aside"):
+        check(target.case(mask=target.random(333)))
+    assert dispatch.backends_used() == {"triton"}
 
 
 @pytest.mark.mma

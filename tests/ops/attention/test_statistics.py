@@ -27,6 +27,7 @@ def coins(*shape):
 CALLS = {
     "plain": lambda target: {},
     "few keys": lambda target: {"keys": 77 if ON_GPU else 3},
+    "wide": lambda target: {"dim": 192 if ON_GPU else 136},
     "causal": lambda target: {"keys": QUERIES, "causal": True},
     "negative scale": lambda target: {"scale": -0.2},
     "no scale": lambda target: {"scale": 0.0},
@@ -51,14 +52,17 @@ def bindings(case):
     inputs = case.q, case.k, case.v, case.mask
     problem = Problem.of(case.q, case.v, case.mask, case.causal, case.scale, True)
     call, found = Call(problem, case.q.device, case.q.shape, case.v.shape), {"chunked": None}
-    for backend in backends.BACKENDS.values():
+    for backend in backends._automatic(call):
         if not [*backend.refusals(call)]:
-            found[backend.name] = backend.kernels(*backend.variant(call))
+            variant = backend.variant(call)
+            is_mixed = variant != backends.BACKENDS[backend.name].variant(call)
+            found[f"{backend.name}{', mixed' * is_mixed}"] = backend.kernels(*variant)
     for backend in torch_kernels.backends(call.device):
         if kernels := choosing.first_able([backend], call, probe.check_at_size).kernels:
             found[backend.name] = kernels
 
     ours = ["hopper"] * (ARCHITECTURE == 90) + ["mma"] * (ARCHITECTURE in TABLES) + ["triton"] * (ARCHITECTURE != 75)
+    ours = ["triton"] if case.q.dtype == torch.float32 else ours
     assert {name for name in ours if not out_of_scope(case.but(backend=name))} <= found.keys()
     assert problem.biased or ("torch efficient" if ON_GPU else "torch flash") in found
     options = Options(case.causal, case.scale, training=True)
@@ -106,7 +110,12 @@ def test_all_pairs(call, dtype):
     assert {pair: fault for pair, fault in faults.items() if fault} == {}
 
 
-@pytest.mark.parametrize(("call", "dtype"), [("plain", torch.float16), ("base two", torch.bfloat16)], ids=str)
+@pytest.mark.parametrize(
+    ("call", "dtype"),
+    [("plain", torch.float16), ("base two", torch.bfloat16)]
+    + [("wide", torch.float16), ("plain", torch.float32)] * (ON_GPU and ARCHITECTURE != 75),
+    ids=str,
+)
 def test_all_pairs_on_statistics_that_a_ring_has_merged(call, dtype):
     case = new_case(dtype, call)
     halves = [

@@ -12,6 +12,7 @@ from attnproc.cli.common import half_dtype
 from attnproc.ops.attention import binding
 from attnproc.ops.attention.function import attend
 from attnproc.processors.fused import ltx, steps, unet
+from attnproc_kernels.attention.problem import WORKSPACE
 from tests.pipelines import FAMILIES as MAIN_FAMILIES
 from tests.pipelines import predict
 from tests.processors.fused.models import FAMILIES, denoiser, patched, real_head_dim, with_lora
@@ -118,7 +119,7 @@ def test_the_second_statistics_of_one_checkpointed_block_are_held_at_a_time(devi
 @pytest.mark.parametrize("training", [False, True], ids=["inference", "lora"])
 @pytest.mark.parametrize("batch", [1, 2])
 @pytest.mark.parametrize("name", FAMILIES)
-def test_peak_memory_is_stocks_and_the_second_statistic_at_most(device, name, batch, training):
+def test_peak_memory_is_stocks_and_the_second_statistic_and_the_workspace_at_most(device, name, batch, training):
     head_dim, dtype = real_head_dim(name), half_dtype(device, torch.bfloat16)
     stock, inputs = denoiser(name, head_dim=head_dim, batch=batch, size=32, device=device, dtype=dtype)
     if training:
@@ -132,4 +133,6 @@ def test_peak_memory_is_stocks_and_the_second_statistic_at_most(device, name, ba
 
     ours = patched(stock)
     peak = peak_bytes(lambda: step(ours))
-    assert peak <= peak_bytes(lambda: step(stock)) + bytes_of_second_statistics(lambda: step(ours))
+    # These calls are so small that each takes all of its dS at once, which is then a quarter of the workspace at most.
+    allowed = bytes_of_second_statistics(lambda: step(ours)) + training * WORKSPACE // 4
+    assert peak <= peak_bytes(lambda: step(stock)) + allowed

@@ -11,7 +11,7 @@ def locate_rows(params, TILE: tl.constexpr, PADDED: tl.constexpr = 1):
     """A program's queries, of a count rounded up to PADDED. Heads go fastest, as they lie side by side in memory."""
     m_blocks = tl.cdiv(tl.cdiv(params.queries, PADDED) * PADDED, TILE)
     batch, m_block, head = locate(tl.program_id(0), params.heads, m_blocks, 1)
-    return WorkTile(batch, head, m_block * TILE)
+    return WorkTile(batch, head.to(tl.int64), m_block * TILE)
 
 
 @triton.jit
@@ -28,7 +28,7 @@ def deltas_of(d_out, out, tile, params, TILE: tl.constexpr, V_DIM: tl.constexpr)
 
 @triton.jit
 def negated_deltas(d_out, out, less_deltas, params, SHAPE: tl.constexpr):
-    """SHAPE is (queries a program, v's head dim). A product can start its sums at these, and so subtract for nothing."""
+    """SHAPE is (queries a program, v's head dim). Negated, they can be where the sums of dP start."""
     tile = locate_rows(params, SHAPE[0])
     queries, deltas = tile.first + tl.arange(0, SHAPE[0]), deltas_of(d_out, out, tile, params, SHAPE[0], SHAPE[1])
     tl.store(less_deltas + row_offsets(tile.batch, tile.head, queries, params), -deltas, queries < params.queries)

@@ -46,7 +46,7 @@ def shape(params: Params) -> tuple[int, int]:
 @triton.jit
 def _band(first_key, params, C: tl.constexpr):
     """(count, last) of the strips that a tile's band reaches."""
-    first, _ = queries_seeing(first_key, params, C)
+    first = tl.cast(queries_seeing(first_key, params, C)[0], tl.int32)
     last = tl.minimum(queries_seeing(first_key + (TILE - 1), params, C)[1], params.queries - 1)
     return tl.where(first <= last, (last >> TILE_BITS) - (first >> TILE_BITS) + 1, 0), last >> TILE_BITS
 

@@ -26,18 +26,22 @@ from attnproc_kernels.runtime.launch import Card, Integers, Pointer, Variant
 _GIVEN = ("q", "k", "v", "d_out", "out", "stats", "dq", "dk", "dv", "d_mask", "mask")
 
 
+Bind = Callable[[Variant, Inputs, Params], Launch]
+Tensors = tuple[Pointer | Integers | None, ...]
+
+
 class Stage(NamedTuple):
     variant: Variant
-    bind: Callable[[Variant, Inputs, Params], Launch]
+    bind: Bind
 
 
-def forward_tensors(problem: Problem, kind: MaskKind) -> tuple[Pointer | None, ...]:
+def forward_tensors(problem: Problem, kind: MaskKind) -> Tensors:
     """q, k, v, out, stats, mask"""
     tokens = Pointer(problem.dtype, problem.vector)
     return tokens, tokens, tokens, tokens, Pointer(torch.float32) if problem.training else None, packing.pointer(kind)
 
 
-def backward_tensors(kernel: Any, problem: Problem, kind: MaskKind) -> tuple[Pointer | Integers | None, ...]:
+def backward_tensors(kernel: Any, problem: Problem, kind: MaskKind) -> Tensors:
     types = {
         **dict.fromkeys(("q", "k", "v", "d_out", "out", "dq", "dk", "dv"), Pointer(problem.dtype, problem.vector)),
         **dict.fromkeys(("stats", "less_deltas", "d_mask_sums"), Pointer(torch.float32)),

@@ -121,7 +121,8 @@ def _masked(scores, ctx, keys, query, level, C: gl.constexpr):
     params = ctx.params
     batch, head, first = keys.tile
     if C.mask.transposed:
-        scores = mask_gluon.apply_packed(scores, ctx.mask, level, keys.tile, query, extent_of(params, C), C)
+        anew = WorkTile(batch, head, uniform(first))  # So that no register holds the rows' addresses between steps.
+        scores = mask_gluon.apply_packed(scores, ctx.mask, level, anew, query, extent_of(params, C), C)
     elif C.mask.in_place:
         scores = mask_gluon.apply_in_place(scores, ctx.mask, WorkTile(batch, head, query), first, params, C, True)
     elif C.mask.biased:
@@ -197,7 +198,8 @@ def step(ctx, keys, acc_dk, acc_dv, query, position, is_first, CONSUMER: gl.cons
     fence_async_shared()
     barrier()
     mbarrier.arrive(ctx.ds_full.index(position & 1))
-    dq_sums.hand_over(ctx.shares, position - 1, not is_first, CONSUMER, C)
+    if not is_first:
+        dq_sums.hand_over(ctx.shares, position - 1, CONSUMER, C)
     acc_dv, p = warpgroup_mma_wait(1, deps=[pending_dv, p])
     consumer_release(ctx.d_out.pipeline, position)
     acc_dk, ds = warpgroup_mma_wait(0, deps=[pending_dk, ds])
@@ -213,4 +215,4 @@ def last_share(ctx, position, CONSUMER: gl.constexpr, C: gl.constexpr):
     dq_sums.write_part(ctx.shares, position, part, CONSUMER)
     fence_async_shared()
     barrier()
-    dq_sums.hand_over(ctx.shares, position, True, CONSUMER, C)
+    dq_sums.hand_over(ctx.shares, position, CONSUMER, C)

@@ -1,7 +1,7 @@
 """dQ as a float32 sum, to which each tile of keys adds its share when its turn comes. `key_lists` defines the turns.
 
 A consumer leaves its part of a share, 64 queries by 64 channels, in shared memory. An adder warp waits for the turn,
-and has the copy engine add it. The first tile stores, so nothing is zeroed. Waiting, adding and passing the turn on take
+and has the copy engine add it. The first tile stores, so nothing is zeroed. To wait, add and pass the turn on takes
 longer than a step of the main loop, so two adders take steps in alternation.
 
 The sums are [blocks of 64 queries, head dim / 4, 256], in the order in which the threads hold them. A warp then writes
@@ -18,7 +18,8 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from attnproc_kernels.attention.common.deltas import locate_rows
 from attnproc_kernels.attention.hopper.bwd_preprocess import block_index
-from attnproc_kernels.attention.hopper.compat import async_add, async_store
+from attnproc_kernels.attention.hopper.compat import async_store
+from attnproc_kernels.attention.hopper.gluon_private import async_add
 from attnproc_kernels.attention.hopper.pipeline import new_barriers
 from attnproc_kernels.attention.hopper.tile import WGMMA_M
 
@@ -72,8 +73,8 @@ def write_part(shares, position, part, CONSUMER: gl.constexpr):
 
 
 @gluon.jit
-def hand_over(shares, position, exists, CONSUMER: gl.constexpr, C: gl.constexpr):
-    mbarrier.arrive(shares.full.index((position & ADDERS - 1) * C.consumers + CONSUMER), pred=exists)
+def hand_over(shares, position, CONSUMER: gl.constexpr, C: gl.constexpr):
+    mbarrier.arrive(shares.full.index((position & ADDERS - 1) * C.consumers + CONSUMER))
 
 
 @gluon.jit

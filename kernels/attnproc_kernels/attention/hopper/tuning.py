@@ -98,7 +98,7 @@ def backward_tile_m(width: int) -> int:
 
 
 def interleaved_heads(kv_heads: int, keys: int) -> int:
-    """With more, fewer running tiles queue for the same queries. With fewer, more of them share what is in the L2 cache.
+    """With more, fewer running tiles queue for the same queries. With fewer, more of them share the L2 cache.
 
     A queue costs its time once, at the start, so it matters less in a long call.
     """

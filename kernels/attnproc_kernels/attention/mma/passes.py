@@ -60,6 +60,7 @@ def variant(kernel: Kernel, problem: Problem, card: Card, tiles: tuning.Tiles | 
         turing=turing,
         few_keys=problem.few_keys,
     )
+    tensors: launches.Tensors
     if kernel == "forward":
         tensors = (*launches.forward_tensors(problem, config.mask), None, None, None)
     else:

@@ -7,7 +7,7 @@ from triton import cdiv
 
 from attnproc_kernels.attention.common import launches
 from attnproc_kernels.attention.common.binder import Launch, Pass
-from attnproc_kernels.attention.common.launches import Stage, key_tiles, query_tiles
+from attnproc_kernels.attention.common.launches import Bind, Stage, key_tiles, query_tiles
 from attnproc_kernels.attention.common.panel_sizes import Grid
 from attnproc_kernels.attention.common.params import Inputs, Params
 from attnproc_kernels.attention.portable import bias_gradient, tuning
@@ -34,12 +34,12 @@ def forward(problem: Problem, card: Card, small: bool = False) -> Pass:
 
 
 def backward(problem: Problem, card: Card, small: bool = False) -> Pass:
-    binds = {"backward": launches.by_key_tile, "dq": _bind_dq}
+    binds: dict[Kernel, Bind] = {"backward": launches.by_key_tile, "dq": _bind_dq}
     if problem.wide:
         binds = {"wide scores": _bind_wide_scores, "wide products": _bind_wide_products}
     if problem.mask_grad:
         binds["bias"] = bias_gradient.bind
-    stages = {
+    stages: dict[str, Stage] = {
         kernel: Stage(first_that_fits(_candidates(kernel, problem, card, small), card), bind)
         for kernel, bind in binds.items()
     }

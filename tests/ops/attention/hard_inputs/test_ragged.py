@@ -16,13 +16,19 @@ from tests.reference import DEVICE, KERNELS, ON_GPU, Target, check, on, once_a_b
 LENGTHS = [(1, 1), (1, 129), (63, 77), (193, 127), (385, 257)] if ON_GPU else [(1, 1), (1, 129), (65, 77)]
 
 
-@on(*KERNELS, Target("mma", torch.bfloat16), Target("hopper", torch.float16))
+@on(
+    *KERNELS,
+    Target("mma", torch.bfloat16),
+    Target("hopper", torch.float16),
+    *[Target("triton", torch.float32)] * ON_GPU,
+)
 @pytest.mark.parametrize(
     ("dim", "kind"),
     [
         *((dim, kind) for dim in (40, 72, 128) for kind in ("plain", "key mask", "causal bias")),
         *[(72, "key bias"), (128, "mask"), (128, "bias"), (200, "plain"), (256, "mask")] * ON_GPU,
         *[(64, "base two"), (64, "aligned mask"), (128, "aligned bias"), (160, "plain")] * ON_GPU,
+        *[(64, "learned bias"), (64, "learned key bias")] * ON_GPU,
     ],
 )
 def test_ragged_lengths_in_their_own_allocations(target, dim, kind):
@@ -35,6 +41,7 @@ def test_ragged_lengths_in_their_own_allocations(target, dim, kind):
             shape = (len(case.q), 1, 1, keys) if "key" in kind else (2, queries, keys)
             case.mask = (torch.rand(shape) < 0.7).to(DEVICE) if "mask" in kind else target.random(*shape)
             case.causal = "causal" in kind
+            case.grads += ("mask",) * ("learned" in kind)
         # The oracle runs on the CPU, where the checker does not slow it down.
         results = {name: result.cpu() for name, result in run(case).items()}
         tensors = {name: value.cpu() for name, value in vars(case).items() if torch.is_tensor(value)}

@@ -10,6 +10,7 @@ import torch
 
 import attnproc
 from attnproc.ops.attention import reference
+from attnproc_kernels.attention.common import panel_sizes
 from tests.conftest import ARCHITECTURE
 from tests.reference import (
     DEVICE,
@@ -168,12 +169,18 @@ def test_tensors_on_a_gpu_that_is_not_the_current_one(target):
 
 
 @once_a_backend
-def test_memory_grows_no_more_than_linearly(target):
+def test_memory_beyond_the_workspace_grows_no_more_than_linearly(monkeypatch, fresh_dispatch, target):
+    def with_a_small_workspace(*arguments, choose=panel_sizes.choose):
+        return choose(*arguments[:-1], min(arguments[-1], workspace))
+
+    workspace = 2**24 if ON_GPU else 2**18
+    monkeypatch.setattr(panel_sizes, "choose", with_a_small_workspace)
     tokens = 4000 if ON_GPU else {"triton": 40, "chunked": 400}[target.backend]
     short, long = (target.case(queries=length, keys=length, heads=2) for length in (tokens, 10 * tokens))
     run(short), run(long)  # First use has costs of its own.
-    # The allowance is for sizes that the allocator rounds up.
-    assert peak_memory(lambda: run(long)) <= 10 * peak_memory(lambda: run(short)) + (2**22 if ON_GPU else 0)
+    # On a GPU the allowance is also for sizes that the allocator rounds up.
+    allowance = workspace * (target.backend != "chunked") + (2**22 if ON_GPU else 0)
+    assert peak_memory(lambda: run(long)) <= 10 * peak_memory(lambda: run(short)) + allowance
 
 
 @on(Target("chunked", torch.float32))
