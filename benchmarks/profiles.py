@@ -26,7 +26,7 @@ _PROFILED = {
 }
 # The first kind whose pattern is found in a kernel's name takes it.
 KINDS = {
-    "attention": "hopper_|portable_|_tiles$|preprocess_rows|combine_splits|sdpa|fmha|flash|dot_do_o|convert_dq",
+    "attention": "hopper_|portable_|_(tiles|strips|deltas|dq|splits)$|preprocess_|sdpa|fmha|flash|dot_do_o|convert_dq",
     "prologue": "^forward$",
     "products": "nvjet|gemm|xmma|cutlass",
     "other": "",

@@ -27,6 +27,12 @@ def regions(inputs: Inputs) -> Inputs:
     return inputs._replace(mask=((block[:, None] == block) | (block == 0))[None, None])
 
 
+def learned_bias(inputs: Inputs) -> Inputs:
+    """As T5's position bias: one for each head, which the samples share. In both passes it gets a gradient."""
+    (_, queries, heads, _), keys = inputs.q.shape, inputs.k.shape[1]
+    return inputs._replace(mask=inputs.q.new_empty(1, heads, queries, keys).normal_().requires_grad_())
+
+
 def trained(inputs: Inputs) -> Inputs:
     """A clip's layers, side by side as heads. Unlike random scores, these outgrow a fixed maximum."""
     q, k, v = (x.to(inputs.q.dtype) for x in layers_as_heads(inputs.q.device))
@@ -74,6 +80,7 @@ INPUTS = {
     "bias-pixart": Shape(2, 16, 4096, 300, 72, change=key_bias),
     "regions-flux": replace(SHAPES["flux-joint"], change=regions),
     "d256-auraflow": Shape(2, 12, 4360, 4360, 256),
+    "learned-bias": Shape(4, 64, 512, 512, 64, change=learned_bias),
     "trained": Shape(1, 72, CLIP.tokens, CLIP.tokens, 64, change=trained),
     **{
         f"{kind}-{model}": sharp(SHAPES[f"{model}-joint"])

@@ -15,11 +15,12 @@ from benchmarks.training_examples import EXAMPLES
 
 _forward, _both = (partial(measure_passes, backward=backward) for backward in (False, True))
 _portable, _portable_both = (partial(passes, backend="triton") for passes in (_forward, _both))
-_TRAINED_ON = ["bias-flux", "bias-pixart", "regions-flux", "d256-auraflow"]
+_TRAINED_ON = ["bias-flux", "bias-pixart", "regions-flux", "d256-auraflow", "learned-bias"]
+_INFERRED = [name for name in INPUTS if name != "learned-bias"]
 _PORTABLE = ["sdxl-self-4096", "sd3-joint", "flux-joint"]
 
 SECTIONS = {
-    "inputs": Section("the forward kernel on masks, trained and sharp scores", _forward, INPUTS, [*INPUTS], ["sdpa"]),
+    "inputs": Section("the forward kernel on masks, trained and sharp scores", _forward, INPUTS, _INFERRED, ["sdpa"]),
     "inputs-both": Section("both passes on those", _both, INPUTS, _TRAINED_ON, ["sdpa"]),
     "portable": Section('the forward pass on backend="triton"', _portable, SHAPES, _PORTABLE, ["sdpa"]),
     "portable-both": Section('both passes on backend="triton"', _portable_both, SHAPES, _PORTABLE, ["sdpa"]),

@@ -62,14 +62,14 @@ class Case:
 
     def attend(self, q, k, v, mask=None):
         # The mma backward kernel takes masks that the forward one does not. Only "auto" leads to it then.
-        only_backward = self.backend == "mma" and self.grads and ARCHITECTURE != 75 and not is_key_mask(self.mask)
+        only_backward = self.backend == "mma" and self.grads and ARCHITECTURE != 75 and not is_key_mask(mask)
         backend = "auto" if only_backward else self.backend
         return attnproc.attention(q, k, v, mask=mask, causal=self.causal, scale=self.scale, backend=backend)
 
 
 def is_key_mask(mask):
     """Or none at all."""
-    return mask is None or (mask.dtype == torch.bool and math.prod(mask.shape[-3:-1]) == 1)
+    return mask is None or (mask.dtype == torch.bool and all(size == 1 for size in mask.shape[-3:-1]))
 
 
 def on(*targets):

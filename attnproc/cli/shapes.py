@@ -104,7 +104,7 @@ def exact_head(inputs: Inputs, backward: bool, causal: bool = False) -> list[Ten
     for rows in torch.arange(len(q), device=place).split(2048):
         scores = q[rows] @ k.T / math.sqrt(q.shape[-1])
         if inputs.mask is not None:
-            mask = inputs.mask[-1, -1].to(place).expand(len(q), -1)[rows]
+            mask = inputs.mask[-1, -1].detach().to(place).expand(len(q), -1)[rows]
             scores = scores.masked_fill(~mask, -math.inf) if mask.dtype == torch.bool else scores + mask
         if causal:
             scores = scores.masked_fill(torch.arange(len(k), device=place) > rows[:, None], -math.inf)

@@ -63,6 +63,7 @@ def only_warning(function):
 @pytest.mark.not_on_turing
 def test_a_planted_fault_gives_the_right_result_and_one_warning(plant, monkeypatch, name, fault):
     monkeypatch.setattr(backends, "BACKENDS", {"triton": backends.BACKENDS["triton"]})
+    monkeypatch.setattr(backends, "BACKWARD", {"triton": backends.BACKWARD["triton"]})
     plant(name, fault)
     assert "set aside" in only_warning(lambda: [check(AUTO.case(queries=queries)) for queries in (30, 40)])
     assert dispatch.backends_used() == {"chunked"} and dispatch.failures()

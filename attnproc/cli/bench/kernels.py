@@ -18,7 +18,8 @@ from attnproc.cli.shapes import Inputs, Shape, exact_head, head_error
 from attnproc.ops.attention.function import attention
 from attnproc.runtime import torch_private
 
-Attend = Callable[[Tensor, Tensor, Tensor], Any]
+Attend = Callable[..., Any]
+"""Takes q, k and v, and then the mask if that is learned."""
 
 RIVALS = ("sdpa", *SDPA_BACKENDS, "flex", "fa3", "sage")
 
@@ -41,7 +42,10 @@ def measure_passes(
         theirs = _peers_passes(peer, inputs, backward) if peer else _torchs_passes(against, shape, inputs, backward)
     except Absent as absence:
         return {"refused": str(absence), "absent": True}
-    attend = partial(attention, mask=inputs.mask, causal=shape.causal, backend=backend, tolerance=tolerance)
+
+    def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = inputs.mask) -> Tensor:
+        return attention(q, k, v, mask=mask, causal=shape.causal, backend=backend, tolerance=tolerance)
+
     ours, exact = passes(attend, inputs, backward), exact_head(inputs, backward, shape.causal)
     try:
         their_error = head_error(theirs(), exact)
@@ -103,14 +107,16 @@ def passes(attend: Attend, inputs: Inputs, backward: bool) -> Call:
     def forward_and_backward() -> Sequence[Tensor]:
         # New leaves each time: old ones would tie the backward pass to a stream outside the captured graph.
         leaves = [x.detach().requires_grad_() for x in inputs[:3]]
-        return torch.autograd.grad(attend(*leaves), leaves, inputs.d_out)
+        if inputs.mask is not None and inputs.mask.requires_grad:
+            leaves.append(inputs.mask.detach().requires_grad_())
+        return torch.autograd.grad(attend(*leaves), leaves, inputs.d_out)[:3]
 
     return forward_and_backward if backward else forward
 
 
 def heads_last(attend: Attend) -> Attend:
     """A kernel of torch's, on the views that a model's projections would give it."""
-    return lambda q, k, v: attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)).transpose(1, 2)
+    return lambda q, k, v, *mask: attend(*(x.transpose(1, 2) for x in (q, k, v)), *mask).transpose(1, 2)
 
 
 def _peers_passes(peer: Peer, inputs: Inputs, backward: bool) -> Call:
@@ -122,8 +128,9 @@ def _peers_passes(peer: Peer, inputs: Inputs, backward: bool) -> Call:
 
 
 def _torchs_passes(name: str, shape: Shape, inputs: Inputs, backward: bool) -> Call:
-    grouped = bool(shape.kv_heads)
-    sdpa = partial(scaled_dot_product_attention, attn_mask=inputs.mask, is_causal=shape.causal, enable_gqa=grouped)
+    def sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = inputs.mask) -> Tensor:
+        return scaled_dot_product_attention(q, k, v, mask, is_causal=shape.causal, enable_gqa=bool(shape.kv_heads))
+
     kernel = sdpa if name == "sdpa" else _flex(inputs) if name == "flex" else sdpa_kernel(SDPA_BACKENDS[name])(sdpa)
     return passes(heads_last(kernel), inputs, backward)
 

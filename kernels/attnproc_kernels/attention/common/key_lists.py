@@ -6,8 +6,11 @@ sets the counter to its own number plus one. It never waits for a tile that skip
 
 Strips go from last to first. Under a causal mask all tiles then start together, and none has long to wait.
 
-With no mask tensor all of this follows from the band. With one, each tile has a list: a count, and then so many pairs
-of (strip, turn). A mask that is the same for all queries is a single strip there.
+With no mask tensor all of this follows from the band, and a short call can shorten the queues: tile t then takes turns
+only with those of its chain, t % chains, which has sums and counters of its own.
+
+With a mask tensor there is one chain, and each tile has a list: a count, and then so many pairs of (strip, turn).
+A mask that is the same for all queries is a single strip there.
 """
 
 from dataclasses import dataclass
@@ -100,7 +103,7 @@ def turn_at(visits, visit, first_key, params, C: tl.constexpr):
     if C.mask.key_lists:
         turn = tl.load(visits.pairs + 1 + (2 * visit if C.mask.by_query else 0))
     else:
-        turn = first_key >> TILE_BITS
+        turn = tl.maximum((first_key >> TILE_BITS) + 1 - params.chains, 0)
     if C.mask.banded:
         first_seen, _ = keys_seen_by(strip_at(visits, visit, C) * TILE, params, C)
         turn = tl.where(turn > first_seen >> TILE_BITS, turn, 0)

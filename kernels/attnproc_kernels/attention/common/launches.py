@@ -29,6 +29,9 @@ _GIVEN = ("q", "k", "v", "d_out", "out", "stats", "dq", "dk", "dv", "d_mask", "m
 Bind = Callable[[Variant, Inputs, Params], Launch]
 Tensors = tuple[Pointer | Integers | None, ...]
 
+ALL_REGISTERS = 255
+"""A main loop asks for them. Left to choose, ptxas 13 may give one that spills only 32, and it then crawls."""
+
 
 class Stage(NamedTuple):
     variant: Variant
@@ -73,7 +76,7 @@ def backward_pass(stages: Mapping[str, Stage], grid: Grid, problem: Problem) -> 
 
 
 def slots(variant: Variant, card: Card) -> int:
-    """The programs that run at once. A main loop takes all 255 registers, so a multiprocessor holds eight warps."""
+    """The programs that run at once. With ALL_REGISTERS a multiprocessor holds eight warps."""
     return card.multiprocessors * (8 // variant.warps)
 
 

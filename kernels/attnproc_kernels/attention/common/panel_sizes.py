@@ -41,7 +41,7 @@ class Workspace(NamedTuple):
         (kv_heads, keys, queries), group = params.panel, params.heads // params.kv_heads
         carried_queries = kv_heads * group * params.queries if keys < params.keys else 0
         carried_keys = params.splits * kv_heads * keys if queries < params.queries or params.splits > 1 else 0
-        scores = kv_heads * group * (keys if keys < _GRAIN else _rounded_up(keys)) * _rounded_up(queries)
+        scores = kv_heads * group * (keys + -keys % 4 if keys < _GRAIN else _rounded_up(keys)) * _rounded_up(queries)
         return cls(scores, carried_queries * problem.dim, carried_keys * problem.dim, carried_keys * problem.v_dim)
 
     def bytes(self, problem: Problem, grid: Grid) -> int:

@@ -23,9 +23,7 @@ from attnproc_kernels.attention.common.indexing import locate
 GRAIN = tl.constexpr(128)
 """Panels start at its multiples, and it is a whole number of any kernel's tiles."""
 STRIP = tl.constexpr(64)
-"""In 16 bits, a line of the cache. Copies into shared memory are a quarter slower from shorter rows."""
-FEWEST_QUERIES = tl.constexpr(16)
-"""In a tile of any kernel."""
+"""In 16 bits, a line of the cache. A family may order the scores of four such rows as it likes."""
 
 
 class Origin(NamedTuple):
@@ -103,31 +101,17 @@ def queries_for(tile, KEYS: tl.constexpr, STEP: tl.constexpr, origin, params, C:
 
 
 @triton.jit
-def _strip_stride(params):
-    """A kernel that holds many keys stores whole tiles of them."""
+def strip_stride(params):
+    """A kernel that holds many keys stores whole tiles of them. One that holds few may interleave four."""
     keys = params.panel.keys
-    return tl.where(keys < GRAIN, keys, tl.cdiv(keys, GRAIN) * GRAIN) * STRIP
-
-
-@triton.jit
-def query_offset(query, params):
-    """Of a tile's first query, from the start of a strip. Spelled so that the compiler sees its alignment."""
-    query = tl.cast(query, tl.int32)  # In the interpreter a loop counts in Python ints.
-    return query // STRIP * _strip_stride(params) + query % STRIP // FEWEST_QUERIES * FEWEST_QUERIES
+    return tl.where(keys < GRAIN, tl.cdiv(keys, 4) * 4, tl.cdiv(keys, GRAIN) * GRAIN) * STRIP
 
 
 @triton.jit
 def ds_offset(slot, key, query, origin, params):
-    """Of the tile that starts at this key and query."""
-    strips_before = slot * tl.cdiv(params.panel.queries, GRAIN) * (GRAIN // STRIP)
-    within_head = query_offset(query - origin.queries * GRAIN, params) + (key - origin.keys * GRAIN) * STRIP
-    return strips_before * _strip_stride(params) + within_head
-
-
-@triton.jit
-def within_tile(keys, queries, params):
-    """From `ds_offset` to each of a tile's scores."""
-    return queries // STRIP * _strip_stride(params) + queries % STRIP + keys * STRIP
+    """Of a key's row in the strip that holds a query."""
+    strips = (slot * tl.cdiv(params.panel.queries, GRAIN) - origin.queries) * (GRAIN // STRIP) + query // STRIP
+    return strips * strip_stride(params) + (key - origin.keys * GRAIN) * STRIP
 
 
 @triton.jit

@@ -86,6 +86,7 @@ class Params(NamedTuple):
     queries: int
     keys: int
     splits: int  # the programs that share a tile of keys, as `split_q` describes
+    chains: int  # the sums of dQ to which tiles of keys add in rotation, as `key_lists` describes
     m_tiles: int  # the tiles of queries in all heads
     n_tiles: int  # the tiles of keys in all key heads
     panel: Panel
@@ -109,6 +110,7 @@ class Params(NamedTuple):
             queries=queries,
             keys=keys,
             splits=1,
+            chains=1,
             m_tiles=batch * heads * cdiv(queries, tile_m),
             n_tiles=batch * kv_heads * cdiv(keys, tile_n),
             panel=Panel(batch * kv_heads, keys, queries),

@@ -16,7 +16,7 @@ from attnproc_kernels.attention.common.block_mask import TILE
 from attnproc_kernels.attention.common.indexing import WorkTile
 from attnproc_kernels.attention.hopper import bwd_mainloop, dq_sums, tickets
 from attnproc_kernels.attention.hopper.bwd_mainloop import Context, Results
-from attnproc_kernels.attention.hopper.bwd_preprocess import block_index
+from attnproc_kernels.attention.hopper.bwd_preprocess import block_index, in_chain
 from attnproc_kernels.attention.hopper.compat import async_load
 from attnproc_kernels.attention.hopper.pipeline import (
     Channel,
@@ -80,6 +80,8 @@ def _adder(ctx, ADDER: gl.constexpr, C: gl.constexpr):
     ticket = tickets.read(ctx.tickets, tiles_done, 1)
     while tickets.is_work(ticket, params):
         tile, split = tickets.locate(ticket, params)
+        n_block = tile.first // TILE
+        chain = n_block % params.chains
         first_head, end_head = tickets.heads_of(tile, params)
         for head in range(first_head, end_head):
             walk = tickets.walk_of(ctx.lists, tile, head, split, params, C)
@@ -87,7 +89,7 @@ def _adder(ctx, ADDER: gl.constexpr, C: gl.constexpr):
                 if position & dq_sums.ADDERS - 1 == ADDER:
                     block = block_index(tile.batch, head, tickets.query_at(walk, step, C), params, C)
                     turn = tickets.turn_at(walk, step, tile, params, C)
-                    dq_sums.add_share(ctx.shares, position, block, turn, tile.first // TILE + 1, ADDER, C)
+                    dq_sums.add_share(ctx.shares, position, in_chain(block, chain, params), turn, n_block + 1, ADDER, C)
                 position += 1
         tiles_done += 1
         ticket = tickets.read(ctx.tickets, tiles_done, 1)

@@ -1,6 +1,6 @@
 """One consumer's 64 keys against a block of queries, in the backward pass. Tiles are transposed: [keys, queries].
 
-    S = K Q^T     dP = V dO^T     dV += P dO     dK += dS Q     dQ's share = dS^T K
+    S = K Q^T     dP = V dO^T - delta     dV += P dO     dK += dS Q     dQ's share = dS^T K
 
 The last product sums over the keys of both consumers, so they exchange dS through shared memory, and each makes half of
 the share. They do that one step late. Neither then waits for the other, and they can take turns at the softmax.
@@ -121,8 +121,7 @@ def _masked(scores, ctx, keys, query, level, C: gl.constexpr):
     params = ctx.params
     batch, head, first = keys.tile
     if C.mask.transposed:
-        anew = WorkTile(batch, head, uniform(first))  # So that no register holds the rows' addresses between steps.
-        scores = mask_gluon.apply_packed(scores, ctx.mask, level, anew, query, extent_of(params, C), C)
+        scores = mask_gluon.apply_packed(scores, ctx.mask, level, keys.tile, query, extent_of(params, C), C)
     elif C.mask.in_place:
         scores = mask_gluon.apply_in_place(scores, ctx.mask, WorkTile(batch, head, query), first, params, C, True)
     elif C.mask.biased:
@@ -147,12 +146,12 @@ def _p_and_ds(ctx, keys, query, position, CONSUMER: gl.constexpr, C: gl.constexp
     q = matrix(ctx.q.buffers, consumer_wait(ctx.q.pipeline, position))
     pending_scores = start_product(_held(ctx.k, position, CONSUMER), q, C.dim)
     stage = consumer_wait(ctx.d_out.pipeline, position)
-    if C.mask.by_query:  # The mask's entries need the registers that dP is about to take.
-        scores = _masked(warpgroup_mma_wait(0, deps=[pending_scores]), ctx, keys, query, level, C)
-    pending_dp = start_product(_held(ctx.v, position, CONSUMER), matrix(ctx.d_out.buffers, stage), C.v_dim)
+    # The other consumer's products fill this wait. A mask's entries need the registers that dP is about to take.
+    scores = _masked(warpgroup_mma_wait(0, deps=[pending_scores]), ctx, keys, query, level, C)
+    v, d_out = _held(ctx.v, position, CONSUMER), matrix(ctx.d_out.buffers, stage)
+    less_delta, _ = gl.broadcast(_term(ctx, stage, LESS_DELTA, C), scores)
+    pending_dp = start_product(v, d_out, C.v_dim, onto=less_delta)
     is_large = read_scalar(_terms(ctx, stage, LARGE, 1, C), 4) != 0
-    if not C.mask.by_query:
-        scores = _masked(warpgroup_mma_wait(1, deps=[pending_scores]), ctx, keys, query, level, C)
     pingpong_wait(CONSUMER)
     # Each arm has exponentials of its own, spelled apart. Made after the branch, they sink below the wait for dP.
     if is_large | keys.hides_any:
@@ -163,7 +162,7 @@ def _p_and_ds(ctx, keys, query, position, CONSUMER: gl.constexpr, C: gl.constexp
         p = gl.exp2(gl.fma(scores, ctx.params.scale_log2, _term(ctx, stage, OFFSET, C)))
     pingpong_arrive(CONSUMER, C)
     _await_ds(ctx, position - 1)  # Any later, and ptxas would leave half of dS undone across it, and spill.
-    return p, p * (warpgroup_mma_wait(0, deps=[pending_dp]) + _term(ctx, stage, LESS_DELTA, C))
+    return p, p * warpgroup_mma_wait(0, deps=[pending_dp])
 
 
 @gluon.jit

@@ -1,6 +1,6 @@
 """What the backward pass needs to know of each query, packed so that one copy fetches it for a block of queries.
 
-    P = exp2((S - ROW_REF) * scale_log2 + OFFSET)        dS = P * (dP + LESS_DELTA)
+    P = exp2((S - ROW_REF) * scale_log2 + OFFSET)        dS = P * (V dO^T + LESS_DELTA)
 
 Almost always the reference is small enough to be folded into the offset, which is then the negated LSE. ROW_REF is then
 0, and the main loop saves an instruction a score. A block with a large one says so in LARGE, and keeps the two apart.
@@ -23,8 +23,14 @@ def block_index(batch, head, query, params, C: tl.constexpr):
 
 
 @triton.jit
+def in_chain(block, chain, params):
+    """A block's place among the sums of dQ, and among the turns."""
+    return block * params.chains + chain
+
+
+@triton.jit
 def preprocess_rows(d_out, out, stats, terms, counters, params, C: tl.constexpr):
-    """`terms` is [blocks, TERMS, tile_m]. `counters` has the next ticket, and then each block's turn."""
+    """`terms` is [blocks, TERMS, tile_m]. `counters` has the next ticket, and then the turns."""
     tile, within = locate_rows(params, C.tile_m, TILE), tl.arange(0, C.tile_m)
     queries, block = tile.first + within, block_index(tile.batch, tile.head, tile.first, params, C)
     stats += row_offsets(tile.batch, tile.head, queries, params)
@@ -39,5 +45,5 @@ def preprocess_rows(d_out, out, stats, terms, counters, params, C: tl.constexpr)
     tl.store(terms + ROW_REF * C.tile_m, tl.where(large, row_ref, 0.0))
     tl.store(terms + OFFSET * C.tile_m, -tl.where(large, log_sum, tl.fma(row_ref, params.scale_log2, log_sum)))
     tl.store(terms + LARGE * C.tile_m, large.to(tl.float32))
-    tl.store(counters + 1 + block, 0)
+    tl.store(counters + 1 + in_chain(block, within, params), 0, within < params.chains)
     tl.store(counters, 0, block == 0)

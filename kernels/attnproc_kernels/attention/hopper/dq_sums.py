@@ -17,7 +17,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from attnproc_kernels.attention.common.deltas import locate_rows
-from attnproc_kernels.attention.hopper.bwd_preprocess import block_index
+from attnproc_kernels.attention.hopper.bwd_preprocess import block_index, in_chain
 from attnproc_kernels.attention.hopper.compat import async_store
 from attnproc_kernels.attention.hopper.gluon_private import async_add
 from attnproc_kernels.attention.hopper.pipeline import new_barriers
@@ -103,12 +103,13 @@ def add_share(shares, position, block, turn, next_turn, ADDER: gl.constexpr, C: 
 @triton.jit
 def finish_dq(sums, counters, dq, params, C: tl.constexpr):
     batch, head, first = locate_rows(params, WGMMA_M)
-    block = block_index(batch, head, first, params, C)
-    sums += (block * C.tile_m + first % C.tile_m) * C.dim
-    offsets, was_visited = tl.arange(0, WGMMA_M * C.width), tl.load(counters + 1 + block) > 0
-    tile = (tl.load(sums + offsets, was_visited & (offsets < WGMMA_M * C.dim), 0.0) * params.scale).to(
-        dq.dtype.element_ty
-    )
+    offsets = tl.arange(0, WGMMA_M * C.width)
+    total = tl.zeros(offsets.shape, tl.float32)
+    for chain in range(params.chains):
+        block = in_chain(block_index(batch, head, first, params, C), chain, params)
+        inside = (tl.load(counters + 1 + block) > 0) & (offsets < WGMMA_M * C.dim)  # A mask can leave a block no share.
+        total += tl.load(sums + (block * C.tile_m + first % C.tile_m) * C.dim + offsets, inside, 0.0)
+    tile = (total * params.scale).to(dq.dtype.element_ty)
     tile = tile.reshape([C.width // 8, 4, 8, 4, 2, 2]).permute((1, 4, 2, 0, 3, 5)).reshape([WGMMA_M, C.width])
     queries, channels = first + tl.arange(0, WGMMA_M)[:, None], tl.arange(0, C.width)[None, :]
     dq += ((batch * params.queries + queries) * params.heads + head) * C.dim + channels

@@ -127,12 +127,16 @@ def _bind_backward(variants: dict[str, Variant], card: Card, inputs: Inputs) -> 
     assert d_out is not None
     config, strip, row = variants["backward"].config, block_mask.TILE.value, dq_sums.ROW.value
     params = Params.of(inputs, config.tile_m, config.tile_n)
-    splits = split_q.count(params.n_tiles, params.queries, strip, SM90_MULTIPROCESSORS) if workspace else 1
-    panel = params.panel._replace(kv_heads=tuning.interleaved_heads(params.panel.kv_heads, params.keys))
-    params, heads = params._replace(splits=splits, panel=panel), params.batch * params.heads
+    heads = params.batch * params.heads
     queries = heads * cdiv(params.queries, strip) * strip
-    blocks = queries // config.tile_m
-    shapes = (queries * TERMS.value // row, row), (queries // WGMMA_M.value, WGMMA_M.value * config.dim // row, row)
+    interleaved, splits, chains = tuning.interleaved_heads(params.panel.kv_heads, params.keys), 1, 1
+    if workspace:
+        splits = split_q.count(params.n_tiles, params.queries, strip, SM90_MULTIPROCESSORS)
+    if workspace and not config.mask.key_lists:
+        chains = tuning.count_chains(params.keys, interleaved * splits, 4 * queries * config.dim)
+    params = params._replace(splits=splits, chains=chains, panel=params.panel._replace(kv_heads=interleaved))
+    blocks, parts = queries // config.tile_m, chains * queries // WGMMA_M.value
+    shapes = (queries * TERMS.value // row, row), (parts, WGMMA_M.value * config.dim // row, row)
     views = [*_by_head(q, k, v, d_out), *(torch.empty(shape, dtype=torch.float32, device="meta") for shape in shapes)]
 
     preprocess = variants["preprocess"].bind(q.device, blocks, params)
@@ -143,7 +147,7 @@ def _bind_backward(variants: dict[str, Variant], card: Card, inputs: Inputs) -> 
     def launch(*tensors: Tensor) -> None:
         q, k, v, d_out, out, stats, dq, dk, dv, _, *mask = tensors
         terms, sums = map(stats.new_empty, shapes)
-        counters = stats.new_empty(1 + blocks, dtype=torch.int32)
+        counters = stats.new_empty(1 + chains * blocks, dtype=torch.int32)
         dk_sums, dv_sums = (stats.new_empty(splits * x.numel()) if combine else sums for x in (k, v))
         preprocess(d_out, out, stats, terms, counters)
         main(q, k, v, d_out, terms, sums, dk, dv, dk_sums, dv_sums, counters, *mask)

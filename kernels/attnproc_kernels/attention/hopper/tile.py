@@ -70,16 +70,18 @@ def zeros(COLUMNS: gl.constexpr):
 
 
 @gluon.jit
-def start_product(held, streamed, DIM: gl.constexpr, over=None):
+def start_product(held, streamed, DIM: gl.constexpr, over=None, onto=None):
     """Start held @ streamed^T. Of the padded channels it takes 48 for head dim 40, and 80 for 72 and 80.
 
     The result overwrites `over`, a tile that is no longer needed. That makes ptxas keep the tile in the result's
-    registers, where it would otherwise scatter it over others, and spill.
+    registers, where it would otherwise scatter it over others, and spill. Or else it is added `onto` a tile.
     """
     CHANNELS: gl.constexpr = (DIM + 15) // 16 * 16
     result = zeros(streamed.shape[0]) if over is None else over
     # Never true, but the compiler cannot tell, and so must have `over` ready to be added to.
     add = False if over is None else gl.program_id(0) == gl.num_programs(0)
+    if onto is not None:
+        result, add = onto, True
     # Slices must be powers of two: one for each bit of CHANNELS.
     for bit in gl.static_range(5):
         if CHANNELS & (256 >> bit):

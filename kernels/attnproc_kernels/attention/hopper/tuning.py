@@ -15,6 +15,9 @@ Tiling = Literal["m128", "m192", "short_kv"]
 _SHORT_KV_KEYS = 256
 # Up to here a call can be over before the pipeline has paid for its start, and padding keys to 128 wastes much.
 _SMALL_CALL_KEYS = 320
+# To pass a turn on takes about 3 microseconds, in which memory moves so much.
+_BYTES_A_TURN = 9_000_000
+_MOST_CHAINS = 8
 
 
 class Tiles(NamedTuple):
@@ -103,6 +106,13 @@ def interleaved_heads(kv_heads: int, keys: int) -> int:
     A queue costs its time once, at the start, so it matters less in a long call.
     """
     return math.ceil(kv_heads / math.ceil(kv_heads / (24 if keys <= 8192 else 12)))
+
+
+def count_chains(keys: int, queues: int, dq_bytes: int) -> int:
+    """Each chain shortens the queues of the running tiles, and is one more dQ to write and read."""
+    waiting = min(math.ceil(keys / 128), math.ceil(SM90_MULTIPROCESSORS / queues))
+    fitting = range(1, min(waiting, 1 + WORKSPACE // 4 // dq_bytes, _MOST_CHAINS) + 1)
+    return min(fitting, key=lambda chains: math.ceil(waiting / chains) * _BYTES_A_TURN + 2 * chains * dq_bytes)
 
 
 def forward_tiles(problem: Problem, tiling: Tiling) -> Tiles:

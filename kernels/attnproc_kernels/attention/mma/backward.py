@@ -12,7 +12,7 @@ from attnproc_kernels.attention.common import mask_gluon, panels
 from attnproc_kernels.attention.common.block_range import query_blocks
 from attnproc_kernels.attention.common.indexing import WorkTile, log_sum_offset, row_offsets
 from attnproc_kernels.attention.common.softmax import recompute_p
-from attnproc_kernels.attention.mma import dq, pieces, stream
+from attnproc_kernels.attention.mma import pieces, stored, stream
 from attnproc_kernels.attention.mma.pieces import Held
 from attnproc_kernels.attention.mma.stream import Stream
 from attnproc_kernels.attention.mma.tile import accumulator, as_operand, opaque, row_indices, zeros
@@ -55,8 +55,8 @@ def _masked(scores, keys, mask, tile, params, C: gl.constexpr):
 
 
 @gluon.jit
-def _step(acc_dk, acc_dv, keys, queries, mask, stored, tile, step, params, C: gl.constexpr):
-    """`tile` is that of the queries, and dS is to be `stored` there. One past the end has a dO and a delta of 0."""
+def _step(acc_dk, acc_dv, keys, queries, mask, first_patch, tile, step, params, C: gl.constexpr):
+    """`tile` is that of the queries, and its dS goes to `first_patch`. One past the end has a dO and a delta of 0."""
     for within in gl.static_range(0, C.tile_m, C.subtile):
         q, d_out = stream.view(queries.q, step, within, C), stream.view(queries.d_out, step, within, C)
         terms = stream.view(queries.terms, step, within, C)[0]
@@ -68,7 +68,7 @@ def _step(acc_dk, acc_dv, keys, queries, mask, stored, tile, step, params, C: gl
         ds = (p * pieces.dot_all(keys.v, d_out, less_delta, C)).to(q[0].dtype)
         acc_dv = pieces.accumulate(acc_dv, as_operand(p, ds.dtype, C), d_out, C)
         acc_dk = pieces.accumulate(acc_dk, as_operand(ds, ds.dtype, C), q, C)
-        dq.store_ds(stored + within, ds, keys.first, params, C)
+        stored.store(first_patch + stored.patches_before(gl.to_tensor(within)), ds, params.keys - keys.first, C)
     return acc_dk, acc_dv
 
 
@@ -107,8 +107,9 @@ def mma_backward(
         for step in range(gl.cdiv(count, C.tile_m)):
             ahead = stream.begin_step(streams, step, C)
             seen = WorkTile(own.batch, head, start + step * C.tile_m)
-            stored = ds_rows + panels.query_offset(seen.first - panel_start, params)
-            acc_dk, acc_dv = _step(acc_dk, acc_dv, keys, queries, mask, stored, seen, step, params, C)
+            strip = ds_rows + (seen.first - panel_start) // panels.STRIP * panels.strip_stride(params)
+            first_patch = strip + stored.patches_before(seen.first)
+            acc_dk, acc_dv = _step(acc_dk, acc_dv, keys, queries, mask, first_patch, seen, step, params, C)
             stream.end_step(streams, step, ahead, C)
         stream.finish(streams, C)
 

@@ -65,7 +65,8 @@ def variant(kernel: Kernel, problem: Problem, card: Card, tiles: tuning.Tiles | 
         tensors = (*launches.forward_tensors(problem, config.mask), None, None, None)
     else:
         tensors = launches.backward_tensors(_KERNELS[kernel], problem, config.mask)
-    return Variant(_KERNELS[kernel], tensors, Params, config, problem.vector, tiles.warps)
+    registers = launches.ALL_REGISTERS if kernel == "backward" else None
+    return Variant(_KERNELS[kernel], tensors, Params, config, problem.vector, tiles.warps, registers=registers)
 
 
 def _route_variant(route: int, problem: Problem, card: Card, skips: bool) -> Variant:

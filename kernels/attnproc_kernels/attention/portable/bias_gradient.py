@@ -20,32 +20,21 @@ class Sizes(NamedTuple):
     batch: int
     heads: int
     queries: int
-    keys: int
-
-
-@triton.jit
-def _run(index, size, first_grain, side, length, TILE: tl.constexpr):
-    """Along one axis of tokens: (what is left of `index`, start, end, whether the sum starts here, whether it ends)."""
-    start, tiles = first_grain * panels.GRAIN, tl.where(size > 1, tl.cdiv(side, TILE), 1)
-    first = start + index % tiles * TILE
-    end = tl.minimum(first + tl.where(size > 1, TILE, side), length)
-    return index // tiles, first, end, (size > 1) | (start == 0), (size > 1) | (end == length)
 
 
 @triton.jit
 def bias_gradient(ds, d_mask, d_mask_sums, origin, sizes, C: tl.constexpr):
-    params, index = sizes.params, tl.program_id(0)
-    panel = params.panel
-    index, first_key, end_key, first_keys, last_keys = _run(
-        index, sizes.keys, origin.keys, panel.keys, params.keys, C.tile_n
-    )
-    slot, first_query, end_query, first_queries, last_queries = _run(
-        index, sizes.queries, origin.queries, panel.queries, params.queries, C.tile_m
-    )
+    params, by_query = sizes.params, sizes.queries > 1
+    panel, group = params.panel, params.heads // params.kv_heads
+    key_tiles, query_tiles = tl.cdiv(panel.keys, C.tile_n), tl.where(by_query, tl.cdiv(panel.queries, C.tile_m), 1)
+    index = tl.program_id(0)
+    key = origin.keys * panels.GRAIN + index % key_tiles * C.tile_n
+    first_query = origin.queries * panels.GRAIN + index // key_tiles % query_tiles * C.tile_m
+    end_query = tl.minimum(first_query + tl.where(by_query, C.tile_m, panel.queries), params.queries)
+
     # Counted through the batch, the heads that share this one's bias are `begin`, and every `step`th up to `end`.
-    group = params.heads // params.kv_heads
     panel_start, panel_end = origin.kv_head * group, (origin.kv_head + panel.kv_heads) * group
-    own = panel_start + slot
+    own = panel_start + index // key_tiles // query_tiles
     batch, head = own // params.heads % sizes.batch, own % params.heads % sizes.heads
     begin, step = batch * params.heads + head, tl.where(sizes.heads > 1, params.heads, 1)
     end = tl.where(sizes.batch > 1, batch + 1, params.batch) * params.heads
@@ -53,29 +42,27 @@ def bias_gradient(ds, d_mask, d_mask_sums, origin, sizes, C: tl.constexpr):
     if (own >= end) | (own - step >= tl.maximum(begin, panel_start)):
         return
 
-    within_keys, within_queries = tl.arange(0, C.tile_n)[:, None], tl.arange(0, C.tile_m)[None, :]
+    keys, queries = tl.arange(0, C.tile_n)[:, None], tl.arange(0, C.tile_m)[None, :]
     total = tl.zeros([C.tile_n, C.tile_m], tl.float32)
     for member in loop(own, tl.minimum(end, panel_end), step):
-        for key in loop(first_key, end_key, C.tile_n):
-            for query in loop(first_query, end_query, C.tile_m):
-                tile = stored.load(ds, member - panel_start, key, query, within_keys, within_queries, origin, params, C)
-                total += tile.to(tl.float32)
-    if sizes.queries == 1:
+        for query in loop(first_query, end_query, C.tile_m):
+            total += stored.load(ds, member - panel_start, key, query, keys, queries, origin, params, C).to(tl.float32)
+    if not by_query:
         total = tl.broadcast_to(tl.sum(total, 1, keep_dims=True), total.shape)
-    if sizes.keys == 1:
-        total = tl.broadcast_to(tl.sum(total, 0, keep_dims=True), total.shape)
 
-    key, query = tl.where(sizes.keys > 1, first_key, 0), tl.where(sizes.queries > 1, first_query, 0)
-    row = ((batch * sizes.heads + head).to(tl.int64) * sizes.queries + query) * sizes.keys
-    is_first = (own == begin) & first_keys & first_queries
-    is_last = (end - 1 - (end - 1 - begin) % step < panel_end) & last_keys & last_queries
-    entries = panels.Sum(d_mask_sums + row, d_mask + row, 1, sizes.queries - query, is_first, is_last)
-    panels.add_to(entries, total, within_queries, key + within_keys, sizes.keys)
+    row = tl.where(by_query, first_query, 0)
+    offset = ((batch * sizes.heads + head).to(tl.int64) * sizes.queries + row) * params.keys
+    is_first = (own == begin) & (by_query | (origin.queries == 0))
+    is_last = (end - 1 - (end - 1 - begin) % step < panel_end) & (by_query | (end_query == params.queries))
+    entries = panels.Sum(d_mask_sums + offset, d_mask + offset, 1, sizes.queries - row, is_first, is_last)
+    panels.add_to(entries, total, queries, key + keys, params.keys)
 
 
 def bind(variant: Variant, inputs: Inputs, params: Params) -> Launch:
     assert inputs.mask is not None
-    sizes, config, panel = Sizes(params, *inputs.mask.shape), variant.config, params.panel
-    query_tiles = launches.query_tiles(params, config.tile_m if sizes.queries > 1 else panel.queries)
-    key_tiles = triton.cdiv(panel.keys, config.tile_n) if sizes.keys > 1 else 1
-    return variant.bind(inputs.q.device, query_tiles * key_tiles, sizes)
+    batch, heads, queries, keys = inputs.mask.shape
+    if keys == 1:  # A softmax ignores what is added to all its scores. The sum would hold nothing but rounding.
+        return lambda ds, d_mask, *_: d_mask.zero_()
+    query_tiles = launches.query_tiles(params, variant.config.tile_m if queries > 1 else params.panel.queries)
+    programs = query_tiles * triton.cdiv(params.panel.keys, variant.config.tile_n)
+    return variant.bind(inputs.q.device, programs, Sizes(params, batch, heads, queries))

@@ -75,6 +75,7 @@ def _candidates(kernel: Kernel, problem: Problem, card: Card, small: bool) -> It
     # Over longer sums the tensor cores' truncation would still show, so wide heads use plain float32.
     on_nvidia = card.target is not None and card.target.backend == "cuda"
     in_tf32 = on_nvidia and problem.dtype == torch.float32 and not problem.wide_float32
+    registers = launches.ALL_REGISTERS if kernel in ("backward", "wide scores", "wide products") else None
     holds_keys = kernel in ("backward", "wide scores")
     for tiles in tuning.candidates(kernel, problem, card, small):
         config = Config.of(
@@ -94,4 +95,4 @@ def _candidates(kernel: Kernel, problem: Problem, card: Card, small: bool) -> It
         else:
             tensors = launches.backward_tensors(_KERNELS[kernel], problem, config.mask)
         params = bias_gradient.Sizes if kernel == "bias" else Params
-        yield Variant(_KERNELS[kernel], tensors, params, config, problem.vector, tiles.warps, tiles.stages)
+        yield Variant(_KERNELS[kernel], tensors, params, config, problem.vector, tiles.warps, tiles.stages, registers)

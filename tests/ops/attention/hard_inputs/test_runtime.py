@@ -179,7 +179,7 @@ def test_memory_beyond_the_workspace_grows_no_more_than_linearly(monkeypatch, fr
     short, long = (target.case(queries=length, keys=length, heads=2) for length in (tokens, 10 * tokens))
     run(short), run(long)  # First use has costs of its own.
     # On a GPU the allowance is also for sizes that the allocator rounds up.
-    allowance = workspace * (target.backend != "chunked") + (2**22 if ON_GPU else 0)
+    allowance = (workspace + 4 * long.q.numel()) * (target.backend != "chunked") + (2**22 if ON_GPU else 0)
     assert peak_memory(lambda: run(long)) <= 10 * peak_memory(lambda: run(short)) + allowance
 
 
