@@ -1,4 +1,4 @@
-"""The online softmax of one tile and its derivative, for every attention kernel. `problem` describes the statistics.
+"""The online softmax of one tile, for every attention kernel and both passes. `problem` describes the statistics.
 
 A softmax subtracts `row_ref` from each score only to keep the exponential in range: any reference gives the same
 result. The online softmax takes the running maximum. Row quantities arrive shaped to broadcast against the tile.

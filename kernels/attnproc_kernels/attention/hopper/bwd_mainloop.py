@@ -117,7 +117,7 @@ def _level(ctx, keys, query, C: gl.constexpr):
 
 @gluon.jit
 def _masked(scores, ctx, keys, query, level, C: gl.constexpr):
-    """But for `keys.hides_any`."""
+    """All of the mask but what `keys.hides_any` stands for."""
     params = ctx.params
     batch, head, first = keys.tile
     if C.mask.transposed:

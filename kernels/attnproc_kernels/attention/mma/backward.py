@@ -56,7 +56,7 @@ def _masked(scores, keys, mask, tile, params, C: gl.constexpr):
 
 @gluon.jit
 def _step(acc_dk, acc_dv, keys, queries, mask, first_patch, tile, step, params, C: gl.constexpr):
-    """`tile` is that of the queries, and its dS goes to `first_patch`. One past the end has a dO and a delta of 0."""
+    """`tile` is that of the queries. One past the end adds nothing, since its dO and its delta are 0."""
     for within in gl.static_range(0, C.tile_m, C.subtile):
         q, d_out = stream.view(queries.q, step, within, C), stream.view(queries.d_out, step, within, C)
         terms = stream.view(queries.terms, step, within, C)[0]

@@ -1,4 +1,4 @@
-"""The mma kernels' tiles, as `python -m benchmarks.search_tiles` prints them. Nothing here needs Gluon."""
+"""The mma kernels' tiles, which `python -m benchmarks.search_tiles` searches. Nothing here needs Gluon."""
 
 from typing import Literal, NamedTuple
 
@@ -10,7 +10,7 @@ Kernel = Literal["forward", "backward", "dq"]
 
 
 class Tiles(NamedTuple):
-    held: int  # the tokens that a block holds: queries, or keys for dK and dV
+    held: int  # the tokens that a block holds: queries, or keys in "backward"
     streamed: int  # the other side's tokens in one step, between two barriers
     subtile: int  # of those, the ones in one product. Fewer need fewer registers.
     warps: int
@@ -21,8 +21,8 @@ class Tiles(NamedTuple):
 Table = dict[str, dict[int, Tiles]]
 """By `purpose`, then by the widest head that an entry serves."""
 
-# Searched on an H100 that emulated sm86, and sm75. Where the fastest tiles would fail the compile matrix by
-# spilling, the next ones stand here.
+# Timed on Hopper cards that emulated sm86 and sm75: the forward tiles by a whole search, and the others among a few.
+# Where the fastest tiles would fail the compile matrix by spilling, the next ones stand here.
 AMPERE: Table = {
     "forward, float16": {
         48: Tiles(128, 32, 16, 4, 2),
@@ -48,8 +48,8 @@ AMPERE: Table = {
         160: Tiles(128, 32, 16, 8, 0, 3),
     },
     "backward": {
-        48: Tiles(128, 32, 16, 4, 4),
-        64: Tiles(128, 32, 16, 4, 1),
+        48: Tiles(128, 64, 16, 4, 4),
+        64: Tiles(128, 32, 32, 4, 0),
         80: Tiles(64, 64, 16, 4, 3),
         128: Tiles(64, 32, 16, 4, 3),
         160: Tiles(128, 16, 16, 8, 2),
