@@ -1,4 +1,4 @@
-"""A clip's frames as a player shows them: in BT.709 colours, with square pixels, and the right way round."""
+"""A clip's frames as a player shows them: in BT.709 colours, on white, with square pixels, the right way round."""
 
 import struct
 import threading
@@ -21,6 +21,7 @@ WIDE_GAMUTS = {
     ColorPrimaries.SMPTE431,
     ColorPrimaries.SMPTE432,
 }
+UNTAGGED, BT601 = 2, 6  # Values of a frame's or a stream's `colorspace`. PyAV's `Colorspace` has other numbers.
 
 
 class _Converter(threading.local):
@@ -50,6 +51,10 @@ class Display:
         if frame.interlaced_frame:
             self.notify("is interlaced, and is trained with both fields in each frame")
         image = self.in_bt709(frame)
+        if frame.format.has_palette or any(component.is_alpha for component in frame.format.components):
+            # Any matrix gives the same alpha, and FFmpeg may not know the clip's own.
+            alpha = frame.to_ndarray(format="rgba", src_colorspace=Colorspace.ITU709)[..., 3]
+            image = Image.composite(image, Image.new("RGB", image.size, "white"), Image.fromarray(alpha))
         if self.pixel_shape != 1:
             image = image.resize(
                 (max(round(image.width * self.pixel_shape), 1), image.height), Image.Resampling.LANCZOS
@@ -58,12 +63,19 @@ class Display:
         return (ImageOps.flip(image) if self.mirrored else image).rotate(self.rotation, expand=True)
 
     def in_bt709(self, frame: av.VideoFrame) -> Image.Image:
+        # Where a clip names no matrix, FFmpeg takes BT.601. Players take BT.709 for HD, and this is mpv's test for HD.
+        hd = frame.width >= 1280 or frame.height > 576
+        matrix = Colorspace.ITU709 if hd and frame.colorspace == UNTAGGED else None
         try:
             if frame.color_trc not in OTHER_CURVES and frame.color_primaries not in WIDE_GAMUTS:
-                return frame.to_image()
+                return frame.to_image(src_colorspace=matrix)
             curve = ColorTrc.BT709 if frame.color_trc in {*OTHER_CURVES, ColorTrc.UNSPECIFIED} else frame.color_trc
             converted = _CONVERTER.reformat(
-                frame, format="rgb24", dst_color_trc=curve, dst_color_primaries=ColorPrimaries.BT709
+                frame,
+                format="rgb24",
+                src_colorspace=matrix,
+                dst_color_trc=curve,
+                dst_color_primaries=ColorPrimaries.BT709,
             )
         except av.FFmpegError:
             self.notify("has colours that PyAV cannot convert, and is read as BT.709")

@@ -1,24 +1,29 @@
 """Reading and writing video files. A clip is decoded when it is needed, and not kept."""
 
+import math
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from fractions import Fraction
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import av
 import numpy as np
 from PIL import Image
 
-from examples.cogvideox_lora.display import Display
+from examples.cogvideox_lora.display import BT601, Display
 from examples.common.messages import InputError, say
 from examples.common.samples import Picture, View, fit
 
 FRAME_GROUP = 8  # The VAE gives back the frames it was given only if there are 8k + 1 of them.
 # PyAV 18, the last for Python 3.11, must be told to accept a title that is not UTF-8. Later ones have no such argument.
 ANY_TITLE: dict[str, Any] = {"metadata_errors": "replace"} if av.__version__.startswith("18.") else {}
+# WebM keeps transparency beside the picture, where FFmpeg's own decoders do not look.
+ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
+# In formats that may be cut and joined, such as MPEG-TS, FFmpeg too takes a gap of over 10 seconds for a new clock.
+JOINABLE, LONGEST_GAP = cast(int, av.format.Flags.ts_discont.value), 10
 
 
 @contextmanager
@@ -33,14 +38,37 @@ def open_video(path: Path) -> Iterator[av.container.InputContainer]:
         raise InputError(f"{path} is not a readable video: {error.strerror}.") from error
 
 
+def frames_of(container: av.container.InputContainer) -> Iterator[av.VideoFrame]:
+    stream = container.streams.video[0]
+    decoder = own = stream.codec_context
+    tags = {key.lower(): value for key, value in stream.metadata.items()}
+    if tags.get("alpha_mode") == "1" and own.name in ALPHA_DECODERS:
+        decoder = cast(av.VideoCodecContext, av.CodecContext.create(ALPHA_DECODERS[own.name], "r"))
+        decoder.color_primaries, decoder.color_trc = own.color_primaries, own.color_trc
+    for packet in container.demux(stream):
+        yield from decoder.decode(packet)
+
+
 def decode(path: Path) -> Iterator[tuple[float, av.VideoFrame]]:
-    """Each frame with its time in seconds."""
+    """Each frame with the second at which it plays. If its timestamp jumps or is missing, it follows the last one."""
     with open_video(path) as container:
         stream = container.streams.video[0]
-        for number, frame in enumerate(container.decode(stream)):
+        tick = stream.time_base or Fraction(0)
+        longest = LONGEST_GAP if container.format.flags & JOINABLE else math.inf
+        time = duration = shift = Fraction(0)
+        for number, frame in enumerate(frames_of(container)):
             if frame.is_corrupt:  # The decoder has papered over it, and would go on.
                 raise InputError(f"{path} is damaged at frame {number}.")
-            yield (float(number / (stream.guessed_rate or 1)) if frame.time is None else frame.time), frame
+            # AVI stores no times of presentation, and FFmpeg's guesses at them are out of order for H.264.
+            stamp = frame.dts if container.format.name == "avi" else frame.best_effort_timestamp
+            if stamp is None:
+                time += duration
+            else:
+                if number and not 0 < stamp * tick + shift - time <= longest:
+                    shift = time + duration - stamp * tick
+                time = stamp * tick + shift
+            duration = frame.duration * tick or 1 / Fraction(stream.guessed_rate or 1)
+            yield float(time), frame
 
 
 def make_display(path: Path) -> Display:
@@ -95,6 +123,7 @@ class ClipReader:
 def write_video(path: Path, frames: Sequence[Image.Image], fps: int) -> None:
     with path.open("wb") as file, av.open(file, "w", format="mp4") as container:
         stream = container.add_stream("libx264", fps, width=frames[0].width, height=frames[0].height)
+        stream.codec_context.colorspace = BT601  # What PyAV converts to. With no tag, HD would be shown as BT.709.
         for frame in frames:
             container.mux(stream.encode(av.VideoFrame.from_image(frame)))
         container.mux(stream.encode())

@@ -1,5 +1,6 @@
 """Video files and their captions as people really have them."""
 
+import io
 import shutil
 import tracemalloc
 from fractions import Fraction
@@ -8,7 +9,7 @@ import av
 import numpy as np
 import pytest
 import torch
-from av.video.reformatter import ColorPrimaries, ColorTrc
+from av.video.reformatter import ColorPrimaries, Colorspace, ColorTrc
 from PIL import Image, ImageOps
 
 from examples.cogvideox_lora.captions import read_captions
@@ -89,6 +90,10 @@ def numbered(path, frames, fps):
     return path
 
 
+def numbers_of(pixels):
+    return (pixels.mean((1, 2, 3)) / 8).round().tolist()
+
+
 @pytest.fixture
 def read(flags):
     def pixels(path, flip=False, **changes):
@@ -111,7 +116,46 @@ def read(flags):
 )
 def test_frames_are_chosen_by_time(frames, fps, options, expected, read, tmp_path):
     pixels = read(numbered(tmp_path / "take:1 é.MP4", frames, fps), **options)
-    assert (pixels.mean((1, 2, 3)) / 8).round().tolist() == list(expected)
+    assert numbers_of(pixels) == list(expected)
+
+
+def recording(numbers, stamps, format="mpegts", codec="libx264", **options):
+    """The bytes of a numbered clip, with these timestamps in eighths of a second."""
+    with av.open(file := io.BytesIO(), "w", format=format) as container:
+        stream = container.add_stream(codec, 8, options, width=48, height=32)
+        for number, stamp in zip(numbers, stamps, strict=False):
+            frame = av.VideoFrame.from_image(Image.new("RGB", (48, 32), (8 * number,) * 3))
+            frame.pts = stamp
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode())
+    return file.getvalue()
+
+
+@pytest.mark.parametrize("starts", [(0, 0, 0), (0, 28800, 100), (9000, 0, 5), (0, 10, 20)])
+@pytest.mark.parametrize(("format", "codec"), [("mpegts", "libx264"), ("mpeg", "mpeg2video"), ("h264", "libx264")])
+def test_appended_recordings_play_one_after_another(starts, format, codec, read, tmp_path, capsys):
+    parts = zip((range(11), range(11, 22), range(22, 32)), starts, strict=True)
+    path = tmp_path / "joined.ts"
+    path.write_bytes(b"".join(recording(numbers, range(start, start + 11), format, codec) for numbers, start in parts))
+    assert numbers_of(read(path, max_num_frames=17)) == list(range(17))
+    assert numbers_of(read(path, fps=4, skip_frames_start=13)) == list(range(13, 30, 2))
+    assert capsys.readouterr().out == ""
+
+
+def test_frames_that_are_stored_out_of_order_keep_their_speed(read, tmp_path):
+    b_frames = {"x264-params": "bframes=3:b-adapt=0:scenecut=0"}
+    (path := tmp_path / "old.avi").write_bytes(recording(range(32), range(32), "avi", **b_frames))
+    with av.open(path) as container:
+        stamps = [frame.pts for frame in container.decode(video=0)]
+    assert stamps != sorted(stamps)
+    assert numbers_of(read(path, max_num_frames=25)) == list(range(25))
+    assert numbers_of(read(path, skip_frames_start=23)) == list(range(23, 32))
+
+
+@pytest.mark.parametrize(("format", "pause"), [("mpegts", 5), ("matroska", 5), ("matroska", 101)])
+def test_a_pause_in_a_recording_is_kept(format, pause, read, tmp_path):
+    (path := tmp_path / "screen").write_bytes(recording(range(12), [0, *range(pause, pause + 11)], format))
+    assert numbers_of(read(path)) == ([0, 0, 0, 1, 1, 1, 2, 3, 4] if pause == 5 else [0] * 9)
 
 
 def still_clip(path, frame, display=None, title=None, codec="libx264", **tags):
@@ -164,6 +208,56 @@ def test_a_title_in_another_encoding_is_no_matter(read, tmp_path):
     path.write_bytes(path.read_bytes().replace(b"cafe", "café".encode("latin-1")))
     assert b"caf\xe9" in path.read_bytes()
     assert_shows(read(path), white_corner(48))
+
+
+GREEN = (40, 180, 60)
+
+
+@pytest.mark.parametrize(
+    ("size", "matrix", "tags"),
+    [
+        ((1280, 720), Colorspace.ITU709, {}),
+        ((720, 1280), Colorspace.ITU709, {}),
+        ((1280, 536), Colorspace.ITU709, {}),
+        ((720, 576), Colorspace.ITU601, {}),
+        ((1280, 720), Colorspace.ITU601, {"colorspace": 6}),
+        ((48, 32), Colorspace.ITU709, {"colorspace": 1}),
+    ],
+)
+def test_a_clip_with_no_colour_tags_is_bt709_if_it_is_hd(size, matrix, tags, read, tmp_path):
+    coded = av.VideoFrame.from_image(Image.new("RGB", size, GREEN)).reformat(format="yuv420p", dst_colorspace=matrix)
+    frame = av.VideoFrame.from_ndarray(coded.to_ndarray(), format="yuv420p")
+    path = still_clip(tmp_path / "clip.mp4", frame, options={"preset": "ultrafast"}, **tags)
+    np.testing.assert_allclose(read(path, max_num_frames=1)[0, 16, 24], GREEN, atol=3)
+
+
+def test_an_hd_validation_clip_keeps_its_colours(read, tmp_path):
+    write_video(path := tmp_path / "0.mp4", [Image.new("RGB", (1360, 768), GREEN)], 8)
+    np.testing.assert_allclose(read(path, max_num_frames=1)[0, 16, 24], GREEN, atol=3)
+
+
+@pytest.mark.parametrize(
+    ("name", "codec", "tags"),
+    [
+        ("prores.mov", "prores_ks", {"pix_fmt": "yuva444p10le"}),
+        ("animation.mov", "qtrle", {"pix_fmt": "argb"}),
+        ("png.mov", "png", {"pix_fmt": "rgba"}),
+        ("vp8.webm", "libvpx", {"pix_fmt": "yuva420p", "options": {"auto-alt-ref": "0"}}),
+        ("vp9.webm", "libvpx-vp9", {"pix_fmt": "yuva420p"}),
+    ],
+)
+def test_what_is_keyed_out_is_white(name, codec, tags, read, tmp_path):
+    stripes = np.array([(200, 40, 40, 255), (0, 0, 255, 128), (0, 255, 0, 0)], np.uint8)
+    frame = av.VideoFrame.from_ndarray(np.tile(stripes.repeat(16, 0), (32, 1, 1)), format="rgba")
+    pixels = read(still_clip(tmp_path / name, frame, codec=codec, **tags))
+    np.testing.assert_allclose(pixels[:, 16, 8::16], [[(200, 40, 40), (127, 127, 255), (255, 255, 255)]] * 9, atol=3)
+
+
+def test_a_transparent_colour_of_a_palette_is_white(read, tmp_path):
+    image = Image.new("P", (48, 32))
+    image.putpalette(GREEN)
+    image.save(path := tmp_path / "still.png", transparency=0)
+    assert (read(path, max_num_frames=1) == 255).all()
 
 
 def hlg_stripes(colours):
