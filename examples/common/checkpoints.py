@@ -1,19 +1,23 @@
 """Checkpoints that a kill cannot spoil.
 
-A checkpoint is written under a hidden name, flushed, and renamed. Its manifest lists its files, so a half-copied one
-is recognised too, and numbers it, so that `latest` means the last one written, whatever an earlier run left behind.
+A checkpoint is written under a hidden name, flushed, and renamed. Its manifest has each file's size and digest, so a
+half-copied or damaged one is recognised too. It also numbers the checkpoint, so that `latest` means the last one
+written, whatever an earlier run left behind.
 """
 
 import json
+import zipfile
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import safe_open
 
 from examples.common.family import Family
-from examples.common.folder import atomically, delete, files_in, refuse_to_replace, require_folder
+from examples.common.folder import atomically, delete_together, files_in, read_object, refuse_to_replace, require_folder
 from examples.common.messages import InputError, say
+from examples.common.provenance import digest_file
 from examples.common.updates import Updater
 from examples.common.weights import COMPONENT_FILE, LORA_FILE, load_weights, save_weights
 
@@ -25,15 +29,11 @@ LATER_FIXED_FLAGS = {"optimizer": "adamw", "lora_blocks": None, "use_dora": Fals
 
 def parse_manifest(checkpoint: Path) -> dict[str, Any] | None:
     """None unless this script wrote it."""
-    try:
-        manifest = json.loads((checkpoint / MANIFEST).read_bytes())
-    except (OSError, ValueError):
-        return None
-    return manifest if isinstance(manifest, dict) and manifest.keys() >= {"step", "serial", "flags", "sizes"} else None
+    return read_object(checkpoint / MANIFEST, {"step": int, "serial": int, "flags": dict, "sizes": dict})
 
 
 def read_manifest(checkpoint: Path) -> dict[str, Any] | None:
-    """None unless the checkpoint is complete."""
+    """None unless the checkpoint is complete. This goes by sizes alone, and `changed_files` reads the contents."""
     if (manifest := parse_manifest(checkpoint)) is None:
         return None
     try:
@@ -43,13 +43,39 @@ def read_manifest(checkpoint: Path) -> dict[str, Any] | None:
     return manifest if whole else None
 
 
-def own_files(checkpoint: Path) -> dict[str, int]:
-    """What this script wrote there: sizes by path in the output folder. A copy under another name is the user's."""
+def changed_files(checkpoint: Path) -> list[str]:
+    """Those that are no longer as this script wrote them: damaged, or else the user's work."""
+    manifest = parse_manifest(checkpoint) or {"sizes": {}}
+    digests = manifest.get("digests") or {}
+
+    def is_intact(name: str, size: int) -> bool:
+        path = checkpoint / name
+        if not path.is_file() or path.stat().st_size != size:
+            return False
+        return digest_file(path) == digests[name] if name in digests else passes_own_checks(path)
+
+    return [name for name, size in manifest["sizes"].items() if not is_intact(name, size)]
+
+
+def passes_own_checks(path: Path) -> bool:
+    """For a manifest with no digests. torch's files are zip archives, with checksums. Weights have only a header."""
+    try:
+        if path.name == OPTIMIZER:
+            with zipfile.ZipFile(path) as archive:
+                return archive.testzip() is None
+        if path.suffix == ".safetensors":
+            safe_open(path, "pt")
+    except Exception:  # A damaged file raises whatever the parser trips over.
+        return False
+    return True
+
+
+def own_files(checkpoint: Path) -> list[str]:
+    """What this script wrote there, by path in the output folder. A copy under another name is the user's."""
     manifest = parse_manifest(checkpoint)
     if manifest is None or checkpoint.name != f"checkpoint-{manifest['step']}" or checkpoint.is_symlink():
-        return {}
-    sizes = manifest["sizes"] | {MANIFEST: (checkpoint / MANIFEST).stat().st_size}
-    return {f"{checkpoint.name}/{name}": size for name, size in sizes.items()}
+        return []
+    return [f"{checkpoint.name}/{name}" for name in [*manifest["sizes"], MANIFEST]]
 
 
 def complete_checkpoints(output_dir: Path) -> dict[Path, int]:
@@ -81,9 +107,8 @@ def is_checkpoint_file(name: str) -> bool:
 def save_checkpoint(family: Family, updater: Updater, step: int, run: dict[str, Any] | None = None) -> None:
     args, name = family.args, f"checkpoint-{step}"
     serial = max(complete_checkpoints(args.output_dir).values(), default=0) + 1
-    # A file of another size is damaged, or else the user's work, and is moved aside.
-    listed = {args.output_dir / file: (file, size) for file, size in own_files(args.output_dir / name).items()}
-    intact = [file for path, (file, size) in listed.items() if path.is_file() and path.stat().st_size == size]
+    changed = {f"{name}/{file}" for file in changed_files(args.output_dir / name)}
+    intact = set(own_files(args.output_dir / name)) - changed  # The others are moved aside.
     with atomically(args.output_dir, intact, index=f"{name}/{MANIFEST}") as scratch:
         folder = scratch / name
         save_weights(family, folder)
@@ -94,15 +119,31 @@ def save_checkpoint(family: Family, updater: Updater, step: int, run: dict[str, 
             "serial": serial,
             "flags": {flag: getattr(args, flag) for flag in [*FIXED_FLAGS, *LATER_FIXED_FLAGS]},
             "sizes": {written: (folder / written).stat().st_size for written in files_in(folder)},
+            "digests": {written: digest_file(folder / written) for written in files_in(folder)},
             "base": args.base_digests,
             "run": run,
         }
         (folder / MANIFEST).write_text(json.dumps(manifest, indent=1))
     if args.checkpoints_total_limit:
-        ours = [files for path in complete_checkpoints(args.output_dir) if (files := own_files(path))]
-        for files in ours[: -args.checkpoints_total_limit]:
-            for old in files:
-                delete(args.output_dir, old)
+        delete_old_checkpoints(args.output_dir, args.checkpoints_total_limit)
+
+
+def delete_old_checkpoints(output_dir: Path, limit: int) -> None:
+    ours = list(filter(own_files, complete_checkpoints(output_dir)))
+    if old := [file for path in ours[:-limit] if not changed_files(path) for file in own_files(path)]:
+        delete_together(output_dir, old)
+
+
+def find_latest(output_dir: Path) -> Path | None:
+    complete = complete_checkpoints(output_dir)
+    for path in set(output_dir.glob("checkpoint-*")).difference(complete):
+        say(f"Passing over {path}, which is not a complete checkpoint of this script.")
+    for path in reversed(complete):
+        if not (changed := changed_files(path)):
+            return path
+        say(f"Passing over {path}, whose {changed[0]} is damaged or was changed.")
+    say(f"{output_dir} holds no checkpoint to resume from, so the run starts from the beginning.")
+    return None
 
 
 def find_checkpoint(args: Namespace) -> tuple[Path | None, int]:
@@ -111,18 +152,15 @@ def find_checkpoint(args: Namespace) -> tuple[Path | None, int]:
     if wanted is None:
         return None, 0
     if wanted == "latest":
-        complete = list(complete_checkpoints(args.output_dir))
-        for path in set(args.output_dir.glob("checkpoint-*")).difference(complete):
-            say(f"Passing over {path}, which is not a complete checkpoint of this script.")
-        if not complete:
-            say(f"{args.output_dir} holds no checkpoint, so the run starts from the beginning.")
+        if (checkpoint := find_latest(args.output_dir)) is None:
             return None, 0
-        checkpoint = complete[-1]
     else:
         checkpoint = args.output_dir / wanted if (args.output_dir / wanted).is_dir() else Path(wanted).expanduser()
     manifest = read_manifest(checkpoint)
     if manifest is None:
         raise InputError(f"--resume_from_checkpoint: {checkpoint} is not a complete checkpoint of this script.")
+    if wanted != "latest" and (damaged := changed_files(checkpoint)):
+        raise InputError(f"--resume_from_checkpoint: {checkpoint / damaged[0]} is damaged or was changed.")
     changed = [
         f"--{name} {value}, and this run has {getattr(args, name)}"
         for name, value in (LATER_FIXED_FLAGS | manifest["flags"]).items()

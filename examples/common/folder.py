@@ -11,6 +11,7 @@ import tempfile
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 
@@ -19,6 +20,7 @@ from examples.common.messages import InputError, say
 SCRATCH = Path(".partial")
 LOCK, NEW, PLAN, DATA = (SCRATCH / name for name in ("lock", "new", "plan.json", "data"))
 ASIDE = "previous"
+PLAN_PARTS = {"ours": dict, "others": list, "index": str | None, "arriving": list, "aside": str}
 
 
 @contextmanager
@@ -57,10 +59,8 @@ def atomically(
     without which the rest does not load. It leaves first and arrives last, so old and new never load as one.
     """
     finish_last_save(folder)
-    plan = {"ours": {name: stamp(folder / name) for name in ours}, "others": list(others), "index": index}
-    new = folder / NEW
-    new.mkdir(parents=True)
-    try:
+    stamps = {name: stamp(folder / name) for name in ours}
+    with staging(folder) as new:
         yield new
         for name in files_in(new):
             flush(new / name)
@@ -68,27 +68,53 @@ def atomically(
         if not (rest or ours or others or os.path.lexists(folder / first.name)):
             first.replace(folder / first.name)
             return
-        plan |= {"arriving": files_in(new), "aside": unused(folder / ASIDE).name}
-        (new / PLAN.name).write_text(json.dumps(plan))
-        flush(new / PLAN.name)
-        (new / PLAN.name).rename(folder / PLAN)  # From here on the save is whole, and is never thrown away.
-        carry_out_plan(folder)
+        commit(folder, stamps, others, index)
+
+
+def delete_together(folder: Path, ours: Collection[str]) -> None:
+    """A save that brings no files, so that the next run finishes it like any other."""
+    with staging(folder):
+        commit(folder, {name: stamp(folder / name) for name in ours})
+
+
+@contextmanager
+def staging(folder: Path) -> Iterator[Path]:
+    (folder / NEW).mkdir(parents=True)
+    try:
+        yield folder / NEW
     finally:
         if not (folder / PLAN).exists():
-            shutil.rmtree(new, ignore_errors=True)
+            shutil.rmtree(folder / NEW, ignore_errors=True)
+
+
+def commit(
+    folder: Path, stamps: dict[str, list[int] | None], others: Collection[str] = (), index: str | None = None
+) -> None:
+    new, aside = folder / NEW, unused(folder / ASIDE).name
+    plan = {"ours": stamps, "others": list(others), "index": index, "arriving": files_in(new), "aside": aside}
+    (new / PLAN.name).write_text(json.dumps(plan))
+    flush(new / PLAN.name)
+    (new / PLAN.name).rename(folder / PLAN)  # From here on the save is whole, and is never thrown away.
+    carry_out_plan(folder, plan)
 
 
 def finish_last_save(folder: Path) -> None:
     if (folder / PLAN).exists():
-        carry_out_plan(folder)
-        say(f"Finished a save in {folder} that an earlier run was stopped in.")
+        if (plan := read_object(folder / PLAN, PLAN_PARTS)) is None:
+            raise InputError(
+                f"{folder / PLAN} is damaged, so the save that an earlier run was stopped in cannot be finished. "
+                f"Move {folder / SCRATCH}, which holds the rest of that save, or choose another --output_dir."
+            )
+        carry_out_plan(folder, plan)
+        say(f"Finished a {'save' if plan['arriving'] else 'deletion'} in {folder} that an earlier run was stopped in.")
     shutil.rmtree(folder / NEW, ignore_errors=True)
 
 
-def carry_out_plan(folder: Path) -> None:
+def carry_out_plan(folder: Path, plan: dict[str, Any]) -> None:
     """Can be stopped at any point, and called again."""
-    plan = json.loads((folder / PLAN).read_bytes())
     ours = {name for name, then in plan["ours"].items() if then and stamp(folder / name) == then}
+    # A file that is gone may have left its folders behind.
+    ours |= {name for name in plan["ours"] if not os.path.lexists(folder / name)}
     index, aside = plan["index"], folder / plan["aside"]
     waiting = sorted(files_in(folder / NEW), key=lambda name: name == index)
 
@@ -134,9 +160,19 @@ def require_folder(path: Path) -> None:
 def delete(folder: Path, name: str) -> None:
     """Delete a file, and the folders below `folder` that this leaves empty."""
     (folder / name).unlink(missing_ok=True)
-    with suppress(OSError):
-        for parent in Path(name).parents[:-1]:
+    for parent in Path(name).parents[:-1]:
+        with suppress(OSError):
             (folder / parent).rmdir()
+
+
+def read_object(path: Path, parts: dict[str, Any]) -> dict[str, Any] | None:
+    """None unless the file is a JSON object that has these parts, of these types."""
+    try:
+        found = json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        return None
+    fits = isinstance(found, dict) and all(key in found and isinstance(found[key], kind) for key, kind in parts.items())
+    return found if fits else None
 
 
 def unused(path: Path) -> Path:

@@ -3,15 +3,14 @@
 import json
 from argparse import Namespace
 from collections.abc import Iterable
-from contextlib import suppress
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
 from examples.common.checkpoints import complete_checkpoints
 from examples.common.family import Family
-from examples.common.folder import ASIDE, atomically, files_in, refuse_to_replace, require_folder, unused
-from examples.common.messages import say
+from examples.common.folder import ASIDE, atomically, files_in, read_object, refuse_to_replace, require_folder, unused
+from examples.common.messages import InputError, say
 from examples.common.provenance import digest_file
 from examples.common.weights import ADAPTER_KEYS, COMPONENT_FILE, KOHYA_FILE, LORA_FILE, save_result
 
@@ -24,7 +23,13 @@ def check_room_for_result(args: Namespace, components: list[str]) -> None:
     for name in () if args.rank else components:
         require_folder(folder / name)
         refuse_to_replace(folder, [name] * (folder / name).is_symlink())  # It may lead to the base model.
-    _, others = sort_out(args, components, read_record(folder))
+    record = read_object(folder / RECORD, {})
+    if record is None and (folder / RECORD).exists():
+        raise InputError(
+            f"{folder / RECORD} is damaged, so this script cannot tell which files there are its own. "
+            "Move it, or choose another --output_dir."
+        )
+    _, others = sort_out(args, components, record or {})
     if others and could_be_an_unrecorded_result(args):
         aside = unused(folder / ASIDE)
         say(f"{folder} holds a pipeline with no record of its files. The save will move it to {aside}.")
@@ -37,16 +42,15 @@ def could_be_an_unrecorded_result(args: Namespace) -> bool:
     folder = args.output_dir
     if args.rank or (folder / RECORD).exists() or not (folder / INDEX).is_file():
         return False
-    with suppress(ValueError):
-        if json.loads((folder / INDEX).read_bytes()).get("_name_or_path") == args.pretrained_model_name_or_path:
-            return True
+    if (read_object(folder / INDEX, {}) or {}).get("_name_or_path") == args.pretrained_model_name_or_path:
+        return True
     return any(not (checkpoint / LORA_FILE).exists() for checkpoint in complete_checkpoints(folder))
 
 
 def write_result(family: Family, card: str | None) -> list[str]:
     """Returns the names of the model's files. The card is left out where the user has a README of their own."""
     args, folder = family.args, family.args.output_dir
-    record = read_record(folder)
+    record = read_object(folder / RECORD, {}) or {}  # Damage since the run began must not cost it its result.
     ours, others = sort_out(args, family.pipe.components, record)
     if card and is_unchanged(folder, CARD, record):
         ours.append(CARD)
@@ -91,10 +95,3 @@ def is_our_lora(path: Path) -> bool:
     except (SafetensorError, KeyError, ValueError):
         return False
     return {key.partition(".")[2] for key in settings} - {"use_dora"} == set(ADAPTER_KEYS)
-
-
-def read_record(folder: Path) -> dict[str, str]:
-    try:
-        return json.loads((folder / RECORD).read_bytes())
-    except (FileNotFoundError, ValueError):
-        return {}

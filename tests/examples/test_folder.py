@@ -12,6 +12,7 @@ import pytest
 from diffusers import DiffusionPipeline
 from safetensors.torch import load_file, save_file
 
+from examples.common.checkpoints import delete_old_checkpoints
 from examples.common.folder import atomically, claim
 from examples.common.updates import Updater
 from tests.common import ROOT
@@ -103,7 +104,7 @@ def test_a_folder_as_the_first_release_left_it_is_trained_on(train, out, capsys)
     train("sd", max_train_steps=1, **options)
     (out / ".written.json").unlink()
     manifest = json.loads((path := out / "checkpoint-1" / "manifest.json").read_text())
-    del manifest["base"], manifest["run"]
+    del manifest["base"], manifest["run"], manifest["digests"]
     for flag in ("optimizer", "lora_blocks", "use_dora"):
         del manifest["flags"][flag]
     path.write_text(json.dumps(manifest))
@@ -135,7 +136,7 @@ def test_a_file_that_was_changed_in_a_checkpoint_is_moved_aside(train, out):
     assert contents(out / "previous") == mine and load_file(out / "checkpoint-1" / LORA)
 
 
-def kill_at(patch, moment, when=lambda: True):
+def kill_at(patch, moment, when=lambda: True, operations=("rename", "replace", "unlink")):
     """Make that rename or deletion, counted from 0, and all later ones, fail as if the process were gone."""
     count = itertools.count()
 
@@ -147,7 +148,7 @@ def kill_at(patch, moment, when=lambda: True):
 
         return call
 
-    for name in ("rename", "replace", "unlink"):
+    for name in operations:
         patch.setattr(Path, name, mortal(getattr(Path, name)))
 
 
@@ -190,6 +191,66 @@ def test_a_save_can_be_killed_at_every_moment(tmp_path, monkeypatch):
         assert after.pop("a/mine") == b"mine"
         assert after == (new | {"previous/c/weights": b"theirs"} if moment else old | {"c/weights": b"theirs"})
     assert moment > len(new)
+
+
+def test_the_next_run_finishes_the_deletion_of_an_old_checkpoint(train, out, monkeypatch, capsys):
+    options = {"rank": 2, "output_dir": out, "checkpointing_steps": 1, "checkpoints_total_limit": 1}
+    with monkeypatch.context() as patch, pytest.raises(Killed):
+        kill_at(patch, 1, when=(out / "checkpoint-2").exists, operations=["unlink"])
+        train("sd", **options)
+    assert len(contents(out / "checkpoint-1")) == 2
+    assert train("sd", resume_from_checkpoint="latest", **options).history == []
+    assert sorted(path.name for path in out.iterdir()) == ["checkpoint-2", LORA]
+    assert "Finished a deletion" in capsys.readouterr().out
+
+
+def test_a_deletion_can_be_killed_at_every_moment(tmp_path, monkeypatch):
+    for moment in itertools.count():
+        folder, sizes = tmp_path / str(moment), {"text_encoder/config.json": 2, "unet/config.json": 2}
+        for step in (1, 2, 3):
+            manifest = json.dumps({"step": step, "serial": step, "flags": {}, "sizes": sizes}).encode()
+            write(folder / f"checkpoint-{step}", dict.fromkeys(sizes, b"{}") | {"manifest.json": manifest})
+        before = contents(folder)
+        try:
+            with monkeypatch.context() as patch:
+                kill_at(patch, moment, operations=["rename", "unlink", "rmdir"])
+                delete_old_checkpoints(folder, 1)
+            break
+        except Killed:
+            with claim(folder):
+                pass
+        assert [path.name for path in folder.iterdir()] == ["checkpoint-3"] if moment else contents(folder) == before
+        assert len(contents(folder / "checkpoint-3")) == 3
+    assert moment > 12
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        *itertools.product([".partial/plan.json", ".written.json"], [b"", b"[]", b"null", bytes(9), b'{"ours": {']),
+        (".partial/plan.json", b"{}"),
+        (".partial/plan.json", b'{"ours": [], "others": [], "index": null, "arriving": [], "aside": "previous"}'),
+    ],
+)
+def test_a_damaged_record_is_named_and_nothing_is_deleted(name, content, refusal, out):
+    unsaved = {f".partial/new/{UNET}": b"new"} if "plan" in name else {}
+    files = write(out, {name: content, UNET: b"old", **unsaved})
+    assert refusal("sd", output_dir=out).startswith(f"{out / name} is damaged")
+    assert contents(out) == files
+
+
+def test_a_record_that_is_damaged_during_training_does_not_cost_the_result(train, out, monkeypatch):
+    update = Updater.update
+    monkeypatch.setattr(Updater, "update", lambda *step: write(out, {".written.json": b"[1]"}) and update(*step))
+    train("sd", output_dir=out, max_train_steps=1)
+    assert load_file(out / UNET) and contents(out / "previous") == {".written.json": b"[1]"}
+
+
+def test_json_of_another_shape_is_another_programs(refusal, out):
+    write(out, {"checkpoint-2/manifest.json": b'{"step": 2, "serial": 1, "flags": {}, "sizes": []}'})
+    assert "manifest.json is in the way" in refusal("sd", output_dir=out, checkpointing_steps=2)
+    write(out, {"model_index.json": b"[]"})
+    assert "model_index.json is in the way" in refusal("sd", output_dir=out)
 
 
 def test_a_second_run_is_refused_and_the_first_goes_on(train, refusal, out, monkeypatch):

@@ -206,6 +206,7 @@ def test_training_resumes_in_its_folder_and_takes_the_same_last_step(run, releas
     then = stored(release) / run
     now = shutil.copytree(then, tmp_path / run)
     shutil.rmtree(now / "checkpoint-2")
+    assert "digests" not in json.loads((now / "checkpoint-1" / "manifest.json").read_bytes())
     assert len(train.main([*store.training_flags(stored(release), run, now), "--resume_from_checkpoint=latest"])) == 1
     assert "differs" not in "".join(capsys.readouterr())
 
