@@ -1,6 +1,8 @@
 """--dataset_name: the rows of a data set as files with captions, for the same readers that a folder has."""
 
+import functools
 import os
+import re
 from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,6 +13,7 @@ from examples.common.folder import DATA
 from examples.common.messages import InputError, explained, read_text, say
 
 CAPTION_COLUMNS = ("text", "caption", "prompt")
+MEMBER = re.compile(r"zip://(.*?)::(.*)")  # How `datasets` names a file in an archive, and that archive.
 
 
 def load_rows(args: Namespace) -> Any:
@@ -57,25 +60,60 @@ def find_column(rows: Any, flag: str, given: str | None, usual: Sequence[str]) -
 
 
 def read_files(args: Namespace, rows: Any, column: str, root: Path | None = None) -> list[Path]:
-    """Relative paths start at `root` or at the data set's folder. Embedded files are unpacked for this run."""
+    """Relative paths start at `root` or at the data set's folder. Embedded and zipped files are unpacked."""
     roots = [folder for folder in (root, Path(args.dataset_name)) if folder and folder.is_dir()]
     unpacked = args.output_dir / DATA / os.environ.get("RANK", "0")
-    paths = []
+    archives, paths = Archives(Path(args.dataset_name), unpacked), []
     for number, row in enumerate(rows, 1):
         (cell,) = row[column].to_pylist()
         name, content = (cell.get("path"), cell.get("bytes")) if isinstance(cell, dict) else (cell, None)
         if isinstance(cell, bytes):
             name, content = None, cell
+        loose = (locate(folder, str(name)) for folder in roots or [Path()])
         if content:
             unpacked.mkdir(parents=True, exist_ok=True)
             paths.append(unpacked / f"row-{number}{Path(name or '').suffix[:8]}")
             paths[-1].write_bytes(content)
-        elif path := next(filter(None, (locate(folder, str(name)) for folder in roots or [Path()])), None):
+        elif path := next(filter(None, loose), None) or archives.locate(str(name)):
             paths.append(path)
         else:
             where = " or ".join(map(str, roots)) or "the current folder"
             raise InputError(f"{args.dataset_name}, row {number}, column {column}: {name!r} is not a file in {where}.")
     return paths
+
+
+class Archives:
+    """A data set's own zip files. Each is unpacked when a row first needs it, and nothing is downloaded."""
+
+    def __init__(self, home: Path, scratch: Path) -> None:
+        self.home, self.scratch = home, scratch
+        self.unpacked: dict[Path, Path] = {}
+
+    @functools.cached_property
+    def beside_table(self) -> list[Path]:
+        return sorted(path for path in self.home.glob("[!.]*.zip") if path.is_file())
+
+    def locate(self, name: str) -> Path | None:
+        if member := MEMBER.fullmatch(name):
+            archive = Path(member[2])
+            # A data set from the Hub has no folder: its archives lie in the cache.
+            own = not self.home.is_dir() or archive.parent.resolve().is_relative_to(self.home.resolve())
+            return locate(self.unpack(archive), member[1]) if own and os.path.isfile(archive) else None
+        found = {archive: path for archive in self.beside_table if (path := locate(self.unpack(archive), name))}
+        if len(found) > 1:
+            raise InputError(f"{name!r} is in {' and in '.join(map(str, found))}. Keep one of them in {self.home}.")
+        return next(iter(found.values()), None)
+
+    def unpack(self, archive: Path) -> Path:
+        from datasets import DownloadConfig, DownloadManager
+
+        if archive not in self.unpacked:
+            manager = DownloadManager(download_config=DownloadConfig(cache_dir=self.scratch))
+            with explained(f"Cannot unpack {archive}"):
+                self.unpacked[archive] = Path(manager.extract(str(archive.absolute())))
+            if not self.unpacked[archive].is_dir():
+                raise InputError(f"{archive} is not a zip archive.")
+        return self.unpacked[archive]
 
 
 def read_texts(args: Namespace, rows: Any, column: str, default: str | None = None) -> list[str]:

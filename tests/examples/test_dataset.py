@@ -2,12 +2,14 @@
 
 import json
 import shutil
+import zipfile
 
 import pytest
 import torch
 
 from examples.cogvideox_lora import train as cogvideox_lora
 from examples.cogvideox_lora.captions import read_dataset
+from examples.common.dataset import Archives
 from examples.common.tiny import COLOURS
 from examples.dreambooth.flags import parse_flags
 from examples.dreambooth.images import find_dataset_images
@@ -57,6 +59,67 @@ def test_embedded_images_are_unpacked_for_the_run_alone(datasets, data, train, t
     assert {batch.samples[0].caption for batch in run.batches} == {"a red ball", "a sks ball"}
     assert not torch.equal(*(batch.moments for batch in run.batches))
     assert [path.name for path in run.output.iterdir()] == ["pytorch_lora_weights.safetensors"]
+
+
+def zipped(source, folder, beside=(), name="train.zip"):
+    """A folder with an archive of the source's files, but for those that lie beside it."""
+    folder.mkdir(exist_ok=True)
+    with zipfile.ZipFile(folder / name, "w") as archive:
+        for path in sorted(source.iterdir()):
+            if path.name in beside:
+                shutil.copy(path, folder)
+            elif path.suffix != ".txt":
+                archive.write(path, path.name)
+    return folder
+
+
+def test_a_zipped_data_set_trains_as_its_folder_does(described, train, tmp_path):
+    expected = train("sd", rank=2, instance_data_dir=described).weights
+    for beside in ([], ["metadata.jsonl"]):
+        folder = zipped(described, tmp_path / f"my set {len(beside)}", beside)
+        run = train("sd", rank=2, dataset_name=folder, caption_column="prompt")
+        torch.testing.assert_close(run.weights, expected)
+        assert [path.name for path in run.output.iterdir()] == ["pytorch_lora_weights.safetensors"]
+
+
+@pytest.mark.parametrize("beside", [[], ["metadata.csv"]])
+def test_clips_can_be_zipped(beside, data, flags, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    source = shutil.copytree(data / "videos", tmp_path / "source")
+    (source / "metadata.csv").write_text("file_name,text\nred.mp4,a red ball\n")
+    zipped(source, tmp_path / "set", beside)
+    ((path, caption),) = read_dataset(
+        cogvideox_lora.parse_flags(flags("2b", dataset_name="set", instance_data_root=None))
+    )
+    assert (path.name, path.read_bytes(), caption) == ("red.mp4", (source / "red.mp4").read_bytes(), "a red ball")
+
+
+def test_a_data_set_with_no_folder_has_its_archives_in_the_cache(described, tmp_path):
+    archive = zipped(described, tmp_path / "cache") / "train.zip"
+    archives = Archives(tmp_path / "test-org" / "set", tmp_path / "scratch")
+    assert archives.locate(f"zip://red.png::{archive}").read_bytes() == (described / "red.png").read_bytes()
+    assert archives.locate(f"zip://lost.png::{archive}") is None
+
+
+def test_an_archive_that_is_ambiguous_or_damaged_is_named(described, refusal, tmp_path):
+    folder = zipped(described, tmp_path / "set", ["metadata.jsonl"])
+    shutil.copy(train := folder / "train.zip", test := folder / "test.zip")
+    assert f"'blue.png' is in {test} and in {train}" in refusal("sd", dataset_name=folder)
+    test.write_bytes(train.read_bytes()[:500])
+    assert f"Cannot unpack {test}" in refusal("sd", dataset_name=folder)
+    test.write_bytes(b"")
+    assert f"{test} is not a zip archive" in refusal("sd", dataset_name=folder)
+
+
+@pytest.mark.parametrize("url", ["{hub}/red.png", "zip://red.png::{hub}/train.zip", "zip://red.png::{other}/train.zip"])
+def test_other_urls_are_refused(url, hub, described, refusal, tmp_path, monkeypatch):
+    url = url.format(hub=hub.url, other=zipped(described, tmp_path / "other"))
+    folder = zipped(described, tmp_path / "set")
+    (folder / "metadata.jsonl").write_text(json.dumps({"file_name": url}))
+    requests = []
+    monkeypatch.setattr(hub, "verify_request", lambda *request: requests.append(request))
+    assert f"row 1, column file_name: {url!r} is not a file" in refusal("sd", dataset_name=folder)
+    assert not requests
 
 
 @pytest.mark.parametrize(
