@@ -17,6 +17,15 @@ PRODIGY_SWITCHES = {
     "prodigy_use_bias_correction": "correct the moments as Adam does",
     "prodigy_safeguard_warmup": "keep a warm-up from inflating the step size",
 }
+# tokenizers and safetensors get these, and take neither a prompt nor a path that is not Unicode.
+UNICODE_FLAGS = (
+    "instance_prompt",
+    "class_prompt",
+    "validation_prompt",
+    "id_token",
+    "output_dir",
+    "resume_from_checkpoint",
+)
 
 
 def bounded(kind: type, accepts: Callable[[float], bool], wanted: str) -> Callable[[str], float]:
@@ -160,6 +169,11 @@ def parse(parser: ArgumentParser, argv: Sequence[str] | None) -> Namespace:
         hidden = {args.hub_token: "***", f"--hub_token={args.hub_token}": "--hub_token=***"}
         sys.argv[1:] = [hidden.get(word, word) for word in sys.argv[1:]]
 
+    for flag in UNICODE_FLAGS:
+        try:
+            str(getattr(args, flag, "")).encode()
+        except UnicodeEncodeError as error:
+            raise InputError(f"--{flag} is not UTF-8 text: {error.object!a}.") from None
     if args.rank is None:
         lora_flags = "lora_alpha", "lora_dropout", "lora_layers", "lora_blocks", "use_dora", "output_kohya_format"
         refuse(args, "without --rank, and the whole model would be trained", *lora_flags)

@@ -88,10 +88,11 @@ class Order:
             yield [self.view(group[place % len(group)], epoch, place) for place in places for group in shuffled]
 
     def view(self, sample: Sample, epoch: int, place: int) -> View:
-        dice = random.Random(f"{self.args.seed} {epoch} {place} {sample.path.name}")
+        name = sample.path.name.encode(errors="surrogatepass")  # A file's name need not be valid UTF-8.
+        dice = random.Random(f"{self.args.seed} {epoch} {place} ".encode() + name)
         flip = self.args.random_flip and dice.random() < 0.5
         if self.args.center_crop:
             return View(sample, flip)
         if self.args.cache_latents:
-            dice.seed(f"{self.args.seed} {sample.path.name}")  # One crop a file, or nothing would be reused.
+            dice.seed(f"{self.args.seed} ".encode() + name)  # One crop a file, or nothing would be reused.
         return View(sample, flip, (dice.random(), dice.random()))

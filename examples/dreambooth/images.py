@@ -28,9 +28,11 @@ def find_images(folder: Path, prompt: str | None, weight: float = 1.0) -> list[S
     if not folder.is_dir():
         raise InputError(f"{folder} is not a folder.")
     entries = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
-    images = [path for path in entries if path.suffix.lower() in SUFFIXES and not path.is_dir()]
+    # Opening a pipe would hang. A broken link stays in, to be named as a file that cannot be read.
+    files = [path for path in entries if path.is_file() or not path.exists()]
+    images = [path for path in files if path.suffix.lower() in SUFFIXES]
     # Normalised, because macOS stores an accent apart from its letter.
-    texts = {normalize("NFC", path.stem): path for path in entries if path.suffix.lower() == ".txt"}
+    texts = {normalize("NFC", path.stem): path for path in files if path.suffix.lower() == ".txt"}
     samples, strays = [], set(entries)
     for path in images:
         open_image(path)

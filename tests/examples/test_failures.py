@@ -82,6 +82,15 @@ def test_a_folder_that_cannot_be_written(flag, obstacle, refusal, tmp_path):
     assert f"Cannot write to {parent / 'new'}: " in refusal("sd", **prior | {flag: parent / "new"})
 
 
+@pytest.mark.parametrize(
+    ("name", "flag"),
+    [("sd", "instance_prompt"), ("sd", "validation_prompt"), ("sd", "output_dir"), ("2b", "id_token")],
+)
+def test_a_flag_that_is_not_utf8_is_named(name, flag, refusal, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert refusal(name, **{flag: "caf\udce9"}) == f"--{flag} is not UTF-8 text: 'caf\\udce9'."
+
+
 @contextmanager
 def files_of_at_most(size):
     """A simulated full disk: the system fails each library's own write, with EFBIG in place of ENOSPC."""

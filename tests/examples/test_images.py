@@ -1,14 +1,19 @@
 """Image folders as people really have them."""
 
+import os
+import random
 import struct
+import sys
 import zlib
+from pathlib import Path
 
 import numpy as np
 import pytest
 from PIL import Image, ImageCms, PngImagePlugin
 
 from examples.common.messages import InputError
-from examples.common.samples import Sample, View, fit
+from examples.common.samples import Order, Sample, View, fit
+from examples.dreambooth.flags import parse_flags
 from examples.dreambooth.images import find_images, open_image, read_image
 
 WHITE, ORANGE = (255, 255, 255), (255, 128, 0)
@@ -165,6 +170,34 @@ def test_strays_are_skipped_and_captions_are_found(tmp_path, capsys):
         "a cube",
     ]
     assert "Thumbs.db, notes.txt, old.png, scan.pdf" in capsys.readouterr().out
+
+
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs named pipes")
+@pytest.mark.timeout(30, func_only=True)
+def test_a_pipe_is_skipped_and_a_broken_link_is_named(tmp_path, capsys):
+    halves().save(tmp_path / "a.png")
+    for name in ("a.txt", "x.png"):
+        os.mkfifo(tmp_path / name)
+    assert find_images(tmp_path, "a ball") == [Sample(tmp_path / "a.png", "a ball")]
+    assert capsys.readouterr().out == f"Skipping in {tmp_path}: a.txt, x.png\n"
+    (tmp_path / "b.png").symlink_to("lost.png")
+    with pytest.raises(InputError, match="b.png is not a readable image"):
+        find_images(tmp_path, "a ball")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems have only Unicode names")
+def test_a_name_that_is_not_utf8_trains(train, tmp_path):
+    halves().save(path := tmp_path / os.fsdecode(b"caf\xe9.png"))
+    path.with_suffix(".txt").write_text("a cup")
+    run = train("sd", rank=2, instance_data_dir=tmp_path, cache_latents=True, checkpointing_steps=2)
+    assert [batch.samples for batch in run.batches] == [[Sample(path, "a cup")]] * 2
+
+
+@pytest.mark.parametrize(("cache_latents", "seed"), [(False, "7 0 0 café.png"), (True, "7 café.png")])
+def test_a_name_gives_the_crop_that_stored_checkpoints_were_trained_on(cache_latents, seed, flags):
+    args = parse_flags(flags("sd", seed=7, cache_latents=cache_latents or None))
+    (view,), dice = next(Order([[Sample(Path("café.png"), "")]], args, 0, 1).after(0)), random.Random(seed)
+    assert view.crop == (dice.random(), dice.random())
 
 
 @pytest.mark.parametrize(
