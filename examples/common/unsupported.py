@@ -6,6 +6,7 @@ from typing import Any
 from examples.common.messages import InputError
 
 IF, KONTEXT, EDM, I2V = "DeepFloyd IF", "Flux Kontext", "Playground's EDM training", "Image-to-video training"
+BUCKETS = "Training at several aspect ratios"
 FLAGS = {
     "--class_labels_conditioning": IF,
     "--skip_save_text_encoder": IF,
@@ -13,7 +14,8 @@ FLAGS = {
     "--tokenizer_max_length": IF,
     "--cond_image_column": KONTEXT,
     "--vae_encode_mode": KONTEXT,
-    "--aspect_ratio_buckets": KONTEXT,
+    "--aspect_ratio_buckets": BUCKETS,
+    "--use_aspect_ratio_buckets": BUCKETS,
     "--do_edm_style_training": EDM,
     "--noised_image_dropout": I2V,
     "--validation_images": f"{I2V}, like the second stage of {IF},",

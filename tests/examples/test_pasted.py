@@ -125,6 +125,14 @@ def test_what_stays_out_is_refused_by_name(name, options, index, feature, refusa
     assert line.startswith(feature) and "is not supported" in line
 
 
+@pytest.mark.parametrize(
+    ("flag", "value"), [("aspect_ratio_buckets", "32,48;48,32"), ("use_aspect_ratio_buckets", True)]
+)
+def test_buckets_are_refused_as_what_they_are(flag, value, refusal):
+    line = refusal("flux", **{flag: value})
+    assert line == f"Training at several aspect ratios is not supported, and --{flag} belongs to it."
+
+
 def test_deepspeed_is_refused_by_name(refusal, monkeypatch):
     monkeypatch.setenv("ACCELERATE_USE_DEEPSPEED", "true")
     assert refusal("sd").startswith("DeepSpeed is not supported")
