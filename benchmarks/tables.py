@@ -14,6 +14,7 @@ from benchmarks.training_examples import EXAMPLES
 
 FOLDER = Path(__file__).parent
 SECTIONS = plan.SECTIONS | sections.SECTIONS
+BOTH_PASSES = ("backward", "inputs-both", "portable-both")
 RIVALS = {
     "fa3": "FlashAttention-3",
     "fa3-deterministic": "FlashAttention-3, deterministic",
@@ -58,6 +59,18 @@ def workload(record: Record) -> str:
     return record["workload"].replace(" x ", "×")
 
 
+def peaks(record: Record) -> str:
+    return both(record, "memory", mebibytes).replace(" ", "")
+
+
+def stock_kernel(record: Record) -> str:
+    return record["theirs"]["kernel"]
+
+
+def with_dtype(title: str, dtype: str) -> str:
+    return title if dtype == "bf16" else f"{title}, {dtype}"
+
+
 def side_by_side(file: str, dtype: str, *columns: tuple[str, str, Show]) -> str:
     """A workload a row. A column is a title, a section, and what to show of that section's record."""
     results = read(file)
@@ -79,7 +92,7 @@ def listing(file: str, *rows: Row) -> str:
     results, lines = read(file), []
     for title, section, dtype, show in rows:
         if cells := [f"{case.name} {cell(x, show)}" for case, x in select(results, section, dtype).items()]:
-            lines.append([title if dtype == "bf16" else f"{title}, {dtype}", ", ".join(cells)])
+            lines.append([with_dtype(title, dtype), ", ".join(cells)])
     return markdown(["Measured", "Results"], lines)
 
 
@@ -103,27 +116,38 @@ def machine() -> str:
     return f"{results.hardware}; {', '.join(f'{name} {version}' for name, version in results.versions.items())}.\n"
 
 
-def rivals() -> str:
-    records = read("h100").records
+def rivals(file: str, section: str) -> str:
+    records = read(file).records
     rows = (
-        [title, passes, *(cell(records.get(Case(section, name, "bf16", against))) for name in LONG_SHAPES)]
-        for section, passes in (("forward", "forward"), ("backward", "both"))
+        [title, *(cell(records.get(Case(section, name, "bf16", against))) for name in LONG_SHAPES)]
         for against, title in RIVALS.items()
         if any((case.section, case.against) == (section, against) for case in records)
     )
-    return markdown(["Against", "Passes", *LONG_SHAPES], rows)
+    return markdown(["Against", *LONG_SHAPES], rows)
 
 
-def tritons() -> str:
-    """A release a column, from files that one card measured."""
-    runs = [Results.read(path) for path in FOLDER.glob("tritons/*.json")]
+def by_triton(folder: str, sections: Sequence[str], *details: tuple[str, Show]) -> str:
+    """A release a column, from files that one card measured. The oldest gives the rows, and their `details`."""
+    runs = [Results.read(path) for path in FOLDER.glob(f"{folder}/[0-9]*.json")]
     runs.sort(key=lambda run: [int(part) for part in run.versions["triton"].split(".")[:2]])
     rows = (
-        [f"{case.name}, {case.dtype}"]
-        + ["/".join(cell(run.records.get(x)) for x in (case, case._replace(section="backward"))) for run in runs]
-        for case in select(runs[0], "forward")
+        [with_dtype(case.name, case.dtype), *(cell(run.records.get(case)) for run in runs)]
+        + [cell(record, show) for _, show in details]
+        for section in sections
+        for case, record in select(runs[0], section).items()
     )
-    return markdown(["Name", *(run.versions["triton"] for run in runs)], rows)
+    return markdown(["Name", *(run.versions["triton"] for run in runs), *(title for title, _ in details)], rows)
+
+
+def emulated_training() -> str:
+    runs = {card: read(f"training/as-{card}") for card in ("sm86", "sm75")}
+    rows = (
+        [card, with_dtype(case.name, case.dtype), *(cell(record, show) for show in (stock_kernel, speedup, peaks))]
+        for card, run in runs.items()
+        for section in BOTH_PASSES
+        for case, record in select(run, section).items()
+    )
+    return markdown(["As", "Name", "Stock's kernel", "Speedup", "Peak MiB"], rows)
 
 
 def slower_calls() -> str:
@@ -177,7 +201,7 @@ def examples(package: str) -> str:
 
 
 def emulated(card: str) -> str:
-    titles = {"forward": "Forward", "inputs": "Real inputs", "backward": "Both passes", "step": "Eager", "lora": "LoRA"}
+    titles = {"forward": "Forward", "inputs": "Real inputs", "step": "Eager", "lora": "LoRA"}
     return listing(f"h100-as-{card}", *(Row(titles[each], each, x) for each in titles for x in ("bf16", "fp16")))
 
 
@@ -189,7 +213,7 @@ TABLES: dict[str, Callable[[], str]] = {
         "bf16",
         ("Model", "step", workload),
         ("Speedup", "step", speedup),
-        ("Peak MiB", "step", lambda x: both(x, "memory", mebibytes).replace(" ", "")),
+        ("Peak MiB", "step", peaks),
     ),
     "other-steps": lambda: listing(
         "h100",
@@ -203,27 +227,28 @@ TABLES: dict[str, Callable[[], str]] = {
         "h100",
         "bf16",
         ("Shape", "forward", workload),
-        ("Forward", "forward", speedup),
+        ("Speedup", "forward", speedup),
         ("Our TFLOP/s", "forward", lambda x: teraflops(x, "ours")),
-        ("Both passes", "backward", speedup),
     ),
     "other-calls": lambda: listing(
         "h100",
         Row("Forward", "forward", "fp16"),
-        Row("Both passes", "backward", "fp16"),
         Row("Cost of a key-padding mask", "mask", show=lambda x: f"{1 / x['speedup'] - 1:+.0%}"),
         Row("Host time of a warm call", "host"),
     ),
     "cpu": lambda: listing("h100", Row("Forward", "cpu", "fp32")),
-    "rivals": rivals,
-    "tritons": tritons,
+    "rivals": partial(rivals, "h100", "forward"),
+    "tritons": partial(by_triton, "tritons", ["forward"]),
+    "training": partial(
+        by_triton, "training", BOTH_PASSES, ("Shape", workload), ("Stock's kernel", stock_kernel), ("Peak MiB", peaks)
+    ),
+    "training-rivals": partial(rivals, "training/3.6.0", "backward"),
+    "training-emulated": emulated_training,
     "real-inputs": lambda: listing(
         "h200-real-inputs",
         Row("Forward", "inputs"),
         Row("Forward", "inputs", "fp16"),
-        Row("Both passes", "inputs-both"),
         Row("Portable kernels, forward", "portable"),
-        Row("Portable kernels, both passes", "portable-both"),
     ),
     "slower-calls": slower_calls,
     "sm86": partial(emulated, "sm86"),

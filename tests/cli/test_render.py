@@ -40,19 +40,31 @@ def test_a_mask_costs_the_inverse_of_its_speedup(save):
     assert "flux-joint -20%" in TABLES["other-calls"]()
 
 
-def test_a_peer_has_a_row_for_each_pass_that_it_has(save):
+def test_only_a_measured_peer_has_a_row(save):
     sage = Case("forward", "flux-joint", "bf16", "sage")
     absent = {"refused": "no module", "absent": True}
     save("h100", {sage: {"speedup": 1.25}, sage._replace(name="wan-1.3b"): absent})
-    assert TABLES["rivals"]().splitlines()[2:] == ["| SageAttention | forward | – | 1.25× | – | refused |"]
+    assert TABLES["rivals"]().splitlines()[2:] == ["| SageAttention | – | 1.25× | – | refused |"]
 
 
 def test_each_triton_has_a_column_in_the_order_of_release(save):
-    forward, backward = (Case(section, "sd3-joint", "bf16", "sdpa") for section in ("forward", "backward"))
+    case = Case("forward", "sd3-joint", "fp16", "sdpa")
     for triton, speedup in ("3.10.0", 1.2), ("3.9.0", 1.1):
-        save(f"tritons/{triton}", {backward: {"speedup": 1}, forward: {"speedup": speedup}}, triton=triton)
+        save(f"tritons/{triton}", {case: {"speedup": speedup}}, triton=triton)
     header, _, row = TABLES["tritons"]().splitlines()
-    assert (header, row) == ("| Name | 3.9.0 | 3.10.0 |", "| sd3-joint, bf16 | 1.10×/1.00× | 1.20×/1.00× |")
+    assert (header, row) == ("| Name | 3.9.0 | 3.10.0 |", "| sd3-joint, fp16 | 1.10× | 1.20× |")
+
+
+def test_an_emulated_card_stays_out_of_the_real_cards_training_table(save):
+    case = Case("backward", "sd3-joint", "bf16", "sdpa")
+    sides = {"workload": "2 x 24", "theirs": {"kernel": "flash", "memory": 2**27}, "ours": {"memory": 2**28}}
+    for file, speedup in ("3.6.0", 1.3), ("as-sm86", 1.2), ("as-sm75", 1.1):
+        save(f"training/{file}", {case: sides | {"speedup": speedup}}, triton="3.6.0")
+    assert TABLES["training"]().splitlines()[2:] == ["| sd3-joint | 1.30× | 2×24 | flash | 128/256 |"]
+    assert TABLES["training-emulated"]().splitlines()[2:] == [
+        "| sm86 | sd3-joint | flash | 1.20× | 128/256 |",
+        "| sm75 | sd3-joint | flash | 1.10× | 128/256 |",
+    ]
 
 
 def test_records_that_are_older_than_the_kernels_are_named(save):
