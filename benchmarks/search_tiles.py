@@ -36,7 +36,7 @@ from attnproc_kernels.runtime.launch import Card
 
 GPU = torch.device("cuda", 0)
 # The commonest head dim of each width.
-DIMS = (40, 64, 80, 128, 160)
+DIMS = (40, 64, 80, 128, 160, 256)
 # Of a thread's 255, those that tiles may take. Addresses and operands on their way need the rest.
 TILE_REGISTERS = 226
 
@@ -62,6 +62,8 @@ class Trial(NamedTuple):
 
 def entries(architecture: int) -> Iterator[Entry]:
     for few_keys, kernel, dim in itertools.product((False, True), get_args(Kernel), DIMS):
+        if dim > tuning.widest(kernel, architecture):
+            continue
         yield Entry(kernel, Problem(torch.float16, dim, dim, few_keys=few_keys, training=kernel != "forward"))
         if kernel == "forward" and not few_keys and architecture >= 80:
             yield Entry(kernel, Problem(torch.bfloat16, dim, dim))

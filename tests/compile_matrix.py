@@ -23,7 +23,8 @@ from attnproc_kernels.attention.common.binder import Binder
 from attnproc_kernels.attention.hopper import passes as hopper
 from attnproc_kernels.attention.hopper.tuning import backward_refusals
 from attnproc_kernels.attention.mma import passes as mma
-from attnproc_kernels.attention.mma.tuning import TABLES
+from attnproc_kernels.attention.mma import pieces
+from attnproc_kernels.attention.mma.tuning import TABLES, purpose
 from attnproc_kernels.attention.portable import passes as portable
 from attnproc_kernels.attention.problem import Problem
 from attnproc_kernels.attention.tolerance.family import FamilyRoutes
@@ -31,7 +32,7 @@ from attnproc_kernels.attention.tolerance.kernels import TolerantKernels
 from attnproc_kernels.prologue.launchers import representative_variants
 from attnproc_kernels.runtime import DoesNotFit, cuda_driver
 from attnproc_kernels.runtime.launch import MOST_LOCAL_MEMORY, Card, Descriptor, Integers, number_types
-from benchmarks.search_tiles import spilled_bytes
+from benchmarks.search_tiles import candidates, entries, spilled_bytes
 
 KB = 1024
 MOST_MASKED_SPILLS = 32  # loads and stores, in a loop of about a thousand instructions
@@ -291,6 +292,14 @@ def check(job):
     return True, f"{label} {max(variant.shared_memory(CARDS[name]) for variant in variants):7,} bytes"
 
 
+def assert_the_search_fills_the_table(card):
+    """What `search_tiles` prints replaces a whole table."""
+    searched = [entry for entry in entries(card.target.arch) if any(candidates(entry, card))]
+    found = {(purpose(*entry), sum(pieces.widths(entry.problem.dim))) for entry in searched}
+    wanted = {(each, width) for each, by_width in TABLES[card.target.arch].items() for width in by_width}
+    assert found == wanted, f"the search and the table differ in {found ^ wanted}"
+
+
 def list_jobs(names):
     jobs = [("sm90", kernels, each) for kernels, problems in ON_HOPPER.items() for each in problems]
     if names == ["hopper"]:
@@ -305,6 +314,8 @@ def list_jobs(names):
 
 
 def main(names):
+    for name in ("sm75", "sm86"):
+        assert_the_search_fills_the_table(CARDS[name])
     jobs = list_jobs(names)
     print(f"Triton {triton.__version__}")
     failed = 0
