@@ -19,7 +19,7 @@ from attnproc_kernels.attention.common.deltas import negated_deltas
 from attnproc_kernels.attention.common.mask import MaskKind
 from attnproc_kernels.attention.common.panel_sizes import Grid, Workspace
 from attnproc_kernels.attention.common.panels import Origin
-from attnproc_kernels.attention.common.params import Inputs, Params
+from attnproc_kernels.attention.common.params import Inputs, MaskShape, Params
 from attnproc_kernels.attention.problem import Problem
 from attnproc_kernels.runtime.launch import Card, Integers, Pointer, Variant
 
@@ -106,12 +106,11 @@ def _bind_backward(
 ) -> Launch:
     params = Params.of(inputs, grid.tile_m, grid.tile_n)
     delta_tiles = query_tiles(params, variants["deltas"].config[0])
+    if problem.mask_grad and inputs.mask is not None:  # Each entry of an expanded bias has a gradient of its own.
+        params = params._replace(mask_shape=MaskShape(*inputs.mask.shape[:3]))
     params = panel_sizes.choose(params, problem, grid, inputs.workspace)
     origins, sizes = list(panel_sizes.origins(params)), Workspace.of(params, problem)._asdict()
     scores = sizes.pop("scores")
-    if problem.mask_grad and inputs.mask is not None:
-        is_summed = inputs.mask.shape != (params.batch, params.heads, params.queries, params.keys)
-        sizes["d_mask_sums"] = inputs.mask.numel() if is_summed and len(origins) > 1 else 0
 
     deltas = variants["deltas"].bind(inputs.q.device, delta_tiles, params)
     launches = [(bind(each, inputs, params), itemgetter(*_tensor_names(each.kernel))) for each, bind in stages.values()]

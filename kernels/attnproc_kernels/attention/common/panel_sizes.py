@@ -35,14 +35,18 @@ class Workspace(NamedTuple):
     dq_sums: int
     dk_sums: int
     dv_sums: int
+    d_mask_sums: int
 
     @classmethod
     def of(cls, params: Params, problem: Problem) -> "Workspace":
-        (kv_heads, keys, queries), group = params.panel, params.heads // params.kv_heads
+        (kv_heads, keys, queries), group, bias = params.panel, params.heads // params.kv_heads, params.mask_shape
         carried_queries = kv_heads * group * params.queries if keys < params.keys else 0
         carried_keys = params.splits * kv_heads * keys if queries < params.queries or params.splits > 1 else 0
         scores = kv_heads * group * (keys + -keys % 4 if keys < _GRAIN else _rounded_up(keys)) * _rounded_up(queries)
-        return cls(scores, carried_queries * problem.dim, carried_keys * problem.dim, carried_keys * problem.v_dim)
+        divides_a_sum = kv_heads % _heads_sharing_a_bias(params) or (bias.queries == 1 and queries < params.queries)
+        carried_biases = math.prod(bias) * params.keys if problem.mask_grad and divides_a_sum else 0
+        sums = carried_queries * problem.dim, carried_keys * problem.dim, carried_keys * problem.v_dim, carried_biases
+        return cls(scores, *sums)
 
     def bytes(self, problem: Problem, grid: Grid) -> int:
         return self.scores * problem.dtype.itemsize * (1 + grid.stores_p) + 4 * sum(self[1:])
@@ -61,9 +65,11 @@ def choose(params: Params, problem: Problem, grid: Grid, workspace: int) -> Para
         return whole
     # A float32 dQ is allowed beside the workspace, and the deltas are taken from it.
     room = workspace + 4 * params.batch * params.heads * params.queries * (problem.dim - 1)
-    costs = {each: _cost(each, problem, grid) for each in _candidates(params, problem, grid, room)}
-    least = min(costs.values(), default=0)
-    return min((each for each, cost in costs.items() if cost <= 1.02 * least), key=size, default=smallest)
+    if not (costs := {each: _cost(each, problem, grid) for each in _candidates(params, problem, grid, room)}):
+        sharing = smallest.panel._replace(kv_heads=_heads_sharing_a_bias(params))
+        return min(smallest, smallest._replace(panel=sharing), key=size)
+    least = min(costs.values())
+    return min((each for each, cost in costs.items() if cost <= 1.02 * least), key=size)
 
 
 def origins(params: Params) -> Iterator[panels.Origin]:
@@ -74,6 +80,13 @@ def origins(params: Params) -> Iterator[panels.Origin]:
 
 def _whole(params: Params) -> Panel:
     return Panel(params.batch * params.kv_heads, params.keys, params.queries)
+
+
+def _heads_sharing_a_bias(params: Params) -> int:
+    """A panel of so many key heads, or a multiple, sums a broadcast bias's gradient with no float32 copy of it."""
+    if params.mask_shape.batch < params.batch:
+        return _whole(params).kv_heads
+    return params.kv_heads if params.mask_shape.heads < params.heads else 1
 
 
 def _rounded_up(tokens: int) -> int:
@@ -92,7 +105,8 @@ def _candidates(params: Params, problem: Problem, grid: Grid, room: int) -> Iter
     tiles = [int(waves * grid.slots) for waves in _WAVES]
     whole_heads = [count // tiles_a_head for count in tiles] + [-(-all_heads >> halvings) for halvings in range(8)]
     sides = {(min(max(heads, 1), all_heads), params.keys) for heads in whole_heads}
-    for heads, count in itertools.product((1, 2, 3, 4, 6, 8, 12), tiles):
+    sharing = _heads_sharing_a_bias(params) if problem.mask_grad else 1
+    for heads, count in itertools.product((1, 2, 3, 4, 6, 8, 12, sharing), tiles):
         sides.add((min(heads, all_heads), min(max(count // heads * grid.tile_n // _GRAIN, 1) * _GRAIN, params.keys)))
 
     def fits(candidate: Params) -> bool:
@@ -124,7 +138,7 @@ def _cost(params: Params, problem: Problem, grid: Grid) -> float:
         waves = math.ceil(heads * group * math.ceil(queries / _GRAIN) / slots)
         dq = (waves * (keys + _START_COST) + _START_COST) * slots * _GRAIN * max(problem.dim, _MEMORY_COST)
         carried = needed.dk_sums + needed.dv_sums + needed.dq_sums * queries / params.queries
-        if problem.mask_grad and params.panel != _whole(params):
+        if needed.d_mask_sums:
             carried += needed.scores
         total += a * b * c * (main + dq + 4 * carried * _MEMORY_COST)
     return total

@@ -8,6 +8,7 @@ chooses. Panels run one after another, the queries changing fastest, and each re
     dk_sums   as `split_q` lays them out. With dv_sums they carry dK and dV to the next panel of queries
     dq_sums   [the panel's query heads, all queries, dim], which carry dQ to the next panel of keys
 
+A broadcast bias's gradient is carried in d_mask_sums, of its own shape, unless each of its sums lies in one panel.
 So every sum has one writer at a time and a fixed order, and no program waits for another.
 """
 

@@ -1,7 +1,5 @@
 """A bias's gradient: a panel's stored dS, summed in a fixed order along the axes in which the bias is broadcast."""
 
-from typing import NamedTuple
-
 import triton
 import triton.language as tl
 
@@ -13,18 +11,9 @@ from attnproc_kernels.runtime.interpreter import loop
 from attnproc_kernels.runtime.launch import Variant
 
 
-class Sizes(NamedTuple):
-    """The call, and the shape of the bias. A stride of 0 is not a broadcast here: each entry has its own gradient."""
-
-    params: Params
-    batch: int
-    heads: int
-    queries: int
-
-
 @triton.jit
-def bias_gradient(ds, d_mask, d_mask_sums, origin, sizes, C: tl.constexpr):
-    params, by_query = sizes.params, sizes.queries > 1
+def bias_gradient(ds, d_mask, d_mask_sums, origin, params, C: tl.constexpr):
+    shape, by_query = params.mask_shape, params.mask_shape.queries > 1
     panel, group = params.panel, params.heads // params.kv_heads
     key_tiles, query_tiles = tl.cdiv(panel.keys, C.tile_n), tl.where(by_query, tl.cdiv(panel.queries, C.tile_m), 1)
     index = tl.program_id(0)
@@ -35,9 +24,9 @@ def bias_gradient(ds, d_mask, d_mask_sums, origin, sizes, C: tl.constexpr):
     # Counted through the batch, the heads that share this one's bias are `begin`, and every `step`th up to `end`.
     panel_start, panel_end = origin.kv_head * group, (origin.kv_head + panel.kv_heads) * group
     own = panel_start + index // key_tiles // query_tiles
-    batch, head = own // params.heads % sizes.batch, own % params.heads % sizes.heads
-    begin, step = batch * params.heads + head, tl.where(sizes.heads > 1, params.heads, 1)
-    end = tl.where(sizes.batch > 1, batch + 1, params.batch) * params.heads
+    batch, head = own // params.heads % shape.batch, own % params.heads % shape.heads
+    begin, step = batch * params.heads + head, tl.where(shape.heads > 1, params.heads, 1)
+    end = tl.where(shape.batch > 1, batch + 1, params.batch) * params.heads
     # The first of them in the panel sums for all.
     if (own >= end) | (own - step >= tl.maximum(begin, panel_start)):
         return
@@ -51,18 +40,18 @@ def bias_gradient(ds, d_mask, d_mask_sums, origin, sizes, C: tl.constexpr):
         total = tl.broadcast_to(tl.sum(total, 1, keep_dims=True), total.shape)
 
     row = tl.where(by_query, first_query, 0)
-    offset = ((batch * sizes.heads + head).to(tl.int64) * sizes.queries + row) * params.keys
+    offset = ((batch * shape.heads + head).to(tl.int64) * shape.queries + row) * params.keys
     is_first = (own == begin) & (by_query | (origin.queries == 0))
     is_last = (end - 1 - (end - 1 - begin) % step < panel_end) & (by_query | (end_query == params.queries))
-    entries = panels.Sum(d_mask_sums + offset, d_mask + offset, 1, sizes.queries - row, is_first, is_last)
+    entries = panels.Sum(d_mask_sums + offset, d_mask + offset, 1, shape.queries - row, is_first, is_last)
     panels.add_to(entries, total, queries, key + keys, params.keys)
 
 
 def bind(variant: Variant, inputs: Inputs, params: Params) -> Launch:
     assert inputs.mask is not None
-    batch, heads, queries, keys = inputs.mask.shape
+    queries, keys = inputs.mask.shape[2:]
     if keys == 1:  # A softmax ignores what is added to all its scores. The sum would hold nothing but rounding.
         return lambda ds, d_mask, *_: d_mask.zero_()
     query_tiles = launches.query_tiles(params, variant.config.tile_m if queries > 1 else params.panel.queries)
     programs = query_tiles * triton.cdiv(params.panel.keys, variant.config.tile_n)
-    return variant.bind(inputs.q.device, programs, Sizes(params, batch, heads, queries))
+    return variant.bind(inputs.q.device, programs, params)

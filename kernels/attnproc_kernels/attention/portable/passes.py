@@ -94,5 +94,4 @@ def _candidates(kernel: Kernel, problem: Problem, card: Card, small: bool) -> It
             tensors = launches.forward_tensors(problem, config.mask)
         else:
             tensors = launches.backward_tensors(_KERNELS[kernel], problem, config.mask)
-        params = bias_gradient.Sizes if kernel == "bias" else Params
-        yield Variant(_KERNELS[kernel], tensors, params, config, problem.vector, tiles.warps, tiles.stages, registers)
+        yield Variant(_KERNELS[kernel], tensors, Params, config, problem.vector, tiles.warps, tiles.stages, registers)

@@ -83,7 +83,11 @@ def test_splits_may_start_within_a_strip_or_have_no_queries(panels_of, target, q
 
 @pytest.mark.parametrize(
     ("varies", "panel"),
-    [*itertools.product(itertools.product([0, 1], repeat=4), [(999, 999, 999), (3, 128, 256)])]
+    [
+        *itertools.product(
+            itertools.product([0, 1], repeat=4), [(999, 999, 999), (3, 128, 256), (2, 128, 128), (4, 256, 128)]
+        )
+    ]
     if ON_GPU
     else [((0, 1, 1, 1), (3, 999, 999)), ((1, 0, 0, 1), (3, 999, 999)), ((0, 0, 1, 0), (9, 999, 999))],
     ids=str,
@@ -182,6 +186,34 @@ def test_the_panels_of_any_call_fit_the_workspace(shape, stores_p):
     params = panel_sizes.choose(Params.of(Inputs(q, k, k, None, 1.0), 32, 128), problem, grid, WORKSPACE)
     taken, deltas = panel_sizes.Workspace.of(params, problem).bytes(problem, grid), 4 * batch * heads * queries
     assert WORKSPACE // 16 < taken + deltas <= WORKSPACE + 4 * q.numel()
+
+
+def workspace_beside_a_bias(bias_shape, batch, heads, tokens, dim=64):
+    """The bytes beyond a float32 dQ."""
+    q, bias = torch.empty(batch, tokens, heads, dim, device="meta"), torch.empty(bias_shape, device="meta")
+    problem, grid = Problem.of(q.half(), q, bias, False, 1.0, True, True), panel_sizes.Grid(32, 64, 164, 82)
+    params = panel_sizes.choose(Params.of(Inputs(q, q, q, bias, 1.0), 32, 64), problem, grid, WORKSPACE)
+    return panel_sizes.Workspace.of(params, problem).bytes(problem, grid) + 4 * q[..., 0].numel() - 4 * q.numel()
+
+
+@pytest.mark.parametrize("varies", [*itertools.product([0, 1], repeat=3)], ids=str)
+@pytest.mark.parametrize("shape", [(4, 64, 4096), (2, 12, 2**15), (32, 16, 8192), (2**12, 8, 49)], ids=str)
+def test_the_sums_of_a_broadcast_bias_fit_the_workspace(shape, varies):
+    bias_shape = [size if varying else 1 for size, varying in zip(shape, varies, strict=True)]
+    assert workspace_beside_a_bias((*bias_shape, shape[2]), *shape) <= WORKSPACE
+
+
+def test_a_huge_bias_for_thousands_of_heads_takes_memory_by_the_head_and_not_by_the_entry():
+    assert workspace_beside_a_bias((1, 16, 4096, 4096), 256, 16, 4096) <= 256 * 16 * (96 * 1024 + 4 * 4096)
+
+
+@pytest.mark.gpu
+@pytest.mark.not_on_turing
+def test_a_large_broadcast_bias_gets_its_gradient_with_no_float32_copy():
+    case = with_mask(PORTABLE.case(2, 6000, 6000, heads=4), "learned")
+    check(case)
+    results = 4 * case.q.nbytes + case.mask.nbytes + 8 * case.q[..., 0].numel()
+    assert peak_memory(lambda: run(case)) <= results + 4 * case.q.numel() + WORKSPACE
 
 
 @pytest.mark.gpu
