@@ -84,6 +84,12 @@ def levels_of(packed, params, BIASED: tl.constexpr):
 
 
 @triton.jit
+def in_thread_order(columns):
+    """Of 32 columns of a product, a thread holds 2 in every 8. Stored side by side, its biases take it one load."""
+    return columns & ~30 | columns << 2 & 24 | columns >> 2 & 6
+
+
+@triton.jit
 def _common_value(entries, otherwise):
     highest = tl.max(entries)
     return tl.where(tl.min((entries == highest).to(tl.int32)) != 0, highest, otherwise)
@@ -95,8 +101,7 @@ def _load_tile(mask, first_row, first_key, params, C: tl.constexpr):
     index = tl.arange(0, C.rows * TILE)
     rows, columns = (index % TILE, index // TILE) if C.transposed else (index // TILE, index % TILE)
     if C.biased:
-        # Of 32 columns of a product, a thread holds 2 in every 8. Stored side by side, they take it one load.
-        columns = columns & ~30 | columns << 2 & 24 | columns >> 2 & 6
+        columns = in_thread_order(columns)
     # The last row is repeated past the end, where other values would make a tile partial.
     rows, keys = tl.minimum(first_row + rows, params.mask_shape.queries - 1), first_key + columns
     pointers = mask + rows * params.mask.query + keys * params.mask.key

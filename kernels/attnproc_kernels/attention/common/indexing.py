@@ -57,3 +57,11 @@ def row_offsets(batch, head, queries, params):
 def log_sum_offset(params):
     """From stats[0] to stats[1]."""
     return tl.cast(params.batch, tl.int64) * params.heads * params.queries
+
+
+@triton.jit
+def load_stats(stats, batch, head, queries, params):
+    """(row_ref, log_sum). A query past the end gets those of one that sees no key, and so a P of zero."""
+    stats += row_offsets(batch, head, queries, params)
+    inside = queries < params.queries
+    return tl.load(stats, inside, 0.0), tl.load(stats + log_sum_offset(params), inside, float("inf"))

@@ -6,6 +6,7 @@ The scores are a result of the tensor cores. `tile` is the `WorkTile` of their q
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from attnproc_kernels.attention.common import block_mask
 from attnproc_kernels.attention.common import mask as masks
 from attnproc_kernels.attention.common.block_mask import TILE, TILE_BITS, count_tiles, levels_of, plane_of, row_length
 from attnproc_kernels.attention.common.block_range import is_inner
@@ -63,8 +64,7 @@ def _words(packed, tile, key, params, C: gl.constexpr, like=None):
 
 
 @gluon.jit
-def _load_words(scores, packed, tile, key, params, C: gl.constexpr):
-    """(word, column) for each score, whose bit is the word's `column & 31`th."""
+def _apply_bits(scores, packed, tile, key, params, C: gl.constexpr):
     column = _indices(0, scores, 1)
     words = _words(packed, tile, key, params, C, scores)
     word = gl.zeros_like(column) + gl.load(words)
@@ -72,7 +72,8 @@ def _load_words(scores, packed, tile, key, params, C: gl.constexpr):
         word = gl.where(column >> 5 == i, gl.load(words + i), word)
     if scores.shape[1] < 32:
         word >>= key & 31
-    return word, column
+    # In two shifts, since the first is the same for all of a thread's columns, and the second is a constant.
+    return gl.where(word >> (column & 6) & 1 << (column & 25) != 0, scores, float("-inf"))
 
 
 @gluon.jit
@@ -92,9 +93,7 @@ def apply_packed(scores, packed, level, tile, key, params, C: gl.constexpr):
     """Apply any block mask. A main loop loads the tile's `level` early, to hide the wait for it."""
     if not C.mask.biased:
         if level != -1:
-            word, column = _load_words(scores, packed, tile, key, params, C)
-            # In two shifts, since the first is the same for all of a thread's columns, and the second is a constant.
-            scores = gl.where(word >> (column & 6) & 1 << (column & 25) != 0, scores, float("-inf"))
+            scores = _apply_bits(scores, packed, tile, key, params, C)
     elif level == level:
         # Spelled apart, or the compiler would merge the two branches, and copy the level to a register for each score.
         operands = [scores, params.scale, level.to(gl.float32)]
@@ -121,9 +120,7 @@ def is_full(packed, blocks, tile, key, params, C: gl.constexpr):
 def apply_partial(scores, packed, blocks, tile, key, params, C: gl.constexpr):
     """Hide all that there is to hide in a tile that may not be full."""
     if C.mask.packed:
-        word, column = _load_words(scores, packed, tile, key, params, C)
-        # In one shift. The two of `apply_packed` make the mma kernels' dQ loop spill.
-        scores = gl.where(word >> (column & 31) & 1 != 0, scores, float("-inf"))
+        scores = _apply_bits(scores, packed, tile, key, params, C)
     else:
         scores = gl.where(_indices(0, scores, 1) < blocks.end - key, scores, float("-inf"))
     return apply_band(scores, blocks, tile.first, key, params, C)
@@ -138,6 +135,6 @@ def is_kept(packed, tile, keys, params, C: gl.constexpr):
 @gluon.jit
 def biases_of(packed, level, tile, keys, params, C: gl.constexpr):
     """What a key bias adds to each of `keys`, which lie in one tile of that `level`."""
-    places = keys & ~30 | keys << 2 & 24 | keys >> 2 & 6
+    places = block_mask.in_thread_order(keys)
     biases = gl.load(packed + _rows(tile, params, C) * row_length(params, True) + places, level != level)
     return gl.where(level != level, biases, level).to(gl.float32)

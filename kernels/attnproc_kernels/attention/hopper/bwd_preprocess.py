@@ -11,7 +11,7 @@ import triton.language as tl
 
 from attnproc_kernels.attention.common.block_mask import TILE, count_tiles
 from attnproc_kernels.attention.common.deltas import deltas_of, locate_rows
-from attnproc_kernels.attention.common.indexing import log_sum_offset, row_offsets
+from attnproc_kernels.attention.common.indexing import load_stats
 
 ROW_REF, OFFSET, LESS_DELTA, LARGE, TERMS = map(tl.constexpr, range(5))
 
@@ -33,10 +33,7 @@ def preprocess_rows(d_out, out, stats, terms, counters, params, C: tl.constexpr)
     """`terms` is [blocks, TERMS, tile_m]. `counters` has the next ticket, and then the turns."""
     tile, within = locate_rows(params, C.tile_m, TILE), tl.arange(0, C.tile_m)
     queries, block = tile.first + within, block_index(tile.batch, tile.head, tile.first, params, C)
-    stats += row_offsets(tile.batch, tile.head, queries, params)
-    # Queries past the end get a P of zero.
-    row_ref = tl.load(stats, queries < params.queries, 0.0)
-    log_sum = tl.load(stats + log_sum_offset(params), queries < params.queries, float("inf"))
+    row_ref, log_sum = load_stats(stats, tile.batch, tile.head, queries, params)
     # Below 2^8, float32 holds the LSE to 2^-16, far finer than P is rounded.
     large = tl.max(tl.abs(row_ref), 0) * params.scale_log2 > 2.0**8
 

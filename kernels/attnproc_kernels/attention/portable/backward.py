@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from attnproc_kernels.attention.common import panels
-from attnproc_kernels.attention.common.indexing import head_of, kv_head_of, log_sum_offset, row_offsets
+from attnproc_kernels.attention.common.indexing import head_of, kv_head_of, load_stats, row_offsets
 from attnproc_kernels.attention.common.mask import apply_mask
 from attnproc_kernels.attention.common.softmax import recompute_p
 from attnproc_kernels.attention.portable import pieces, stored
@@ -17,10 +17,8 @@ from attnproc_kernels.runtime.interpreter import loop, score_dot
 
 @triton.jit
 def _p_of(scores, mask, stats, batch, head, queries, keys, params, C: tl.constexpr):
-    """0 for a query past the end. Whatever a key past the end gives stays in its own row, which nothing reads."""
-    stats += row_offsets(batch, head, queries, params)
-    row_ref = tl.load(stats, queries < params.queries, 0.0)
-    log_sum = tl.load(stats + log_sum_offset(params), queries < params.queries, float("inf"))
+    """Whatever a key past the end gives stays in its own row, which nothing reads."""
+    row_ref, log_sum = load_stats(stats, batch, head, queries, params)
     scores = apply_mask(scores, mask, batch, head, queries[None, :], keys[:, None], params, C, C.mask.banded)
     return recompute_p(scores, row_ref[None, :], log_sum[None, :], params.scale_log2)
 
