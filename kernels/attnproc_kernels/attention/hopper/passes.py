@@ -129,7 +129,8 @@ def _bind_backward(variants: dict[str, Variant], card: Card, inputs: Inputs) -> 
     params = Params.of(inputs, config.tile_m, config.tile_n)
     heads = params.batch * params.heads
     queries = heads * cdiv(params.queries, strip) * strip
-    interleaved, splits, chains = tuning.interleaved_heads(params.panel.kv_heads, params.keys), 1, 1
+    streamed_bytes = queries // params.panel.kv_heads * (6 * config.dim + 2 * config.v_dim)
+    interleaved, splits, chains = tuning.interleaved_heads(params.panel.kv_heads, streamed_bytes), 1, 1
     if workspace:
         splits = split_q.count(params.n_tiles, params.queries, strip, SM90_MULTIPROCESSORS)
     if workspace and not config.mask.key_lists:

@@ -18,6 +18,7 @@ _SMALL_CALL_KEYS = 320
 # To pass a turn on takes about 3 microseconds, in which memory moves so much.
 _BYTES_A_TURN = 9_000_000
 _MOST_CHAINS = 8
+_L2_BYTES = 50_000_000
 
 
 class Tiles(NamedTuple):
@@ -100,12 +101,17 @@ def backward_tile_m(width: int) -> int:
     return 128 if width == 64 else 64
 
 
-def interleaved_heads(kv_heads: int, keys: int) -> int:
-    """With more, fewer running tiles queue for the same queries. With fewer, more of them share the L2 cache.
+def interleaved_heads(kv_heads: int, streamed_bytes: int) -> int:
+    """As many as stay in the L2 cache. `streamed_bytes` are one key head's Q, dO and sums of dQ.
 
-    A queue costs its time once, at the start, so it matters less in a long call.
+    With more, fewer running tiles would queue for the same queries. But a queue costs its time only once, and a long
+    call is bound by power, of which every miss takes some.
     """
-    return math.ceil(kv_heads / math.ceil(kv_heads / (24 if keys <= 8192 else 12)))
+    if kv_heads * streamed_bytes <= _L2_BYTES:
+        return kv_heads
+    # Each half of the card keeps its own copy of what it reads, and K and V pass through too.
+    most = max(int(0.4 * _L2_BYTES) // streamed_bytes, 2)
+    return math.ceil(kv_heads / math.ceil(kv_heads / most))
 
 
 def count_chains(keys: int, queues: int, dq_bytes: int) -> int:

@@ -10,6 +10,7 @@ import attnproc
 from attnproc import dispatch
 from attnproc_kernels.attention.common import panel_sizes
 from attnproc_kernels.attention.common.params import Inputs, Panel, Params
+from attnproc_kernels.attention.hopper import tuning as hopper_tuning
 from attnproc_kernels.attention.problem import WORKSPACE, Problem
 from attnproc_kernels.runtime.launch import Card
 from tests.conftest import ARCHITECTURE
@@ -126,6 +127,24 @@ def test_any_number_of_blocks_gives_the_same_gradients(monkeypatch, target, dim,
         monkeypatch.setattr(Card, "of", lambda _, blocks=blocks: dataclasses.replace(card, multiprocessors=blocks))
         dispatch.forget()
         assert_same_bits(run(case), expected)
+
+
+@pytest.mark.gpu
+@on(HOPPER)
+@pytest.mark.parametrize("interleaved", [1, 2, 4])
+@pytest.mark.parametrize("kind", ["plain", "causal regions"])
+def test_any_number_of_heads_may_be_interleaved(monkeypatch, target, interleaved, kind):
+    """Of the six key heads, four leave a smaller last panel."""
+    monkeypatch.setattr(hopper_tuning, "interleaved_heads", lambda *_: interleaved)
+    check(with_mask(target.case(2, 1000, 3300, heads=6, kv_heads=3), kind))
+
+
+@pytest.mark.parametrize(
+    ("kv_heads", "tokens", "dim", "interleaved"),
+    [(20, 4096, 64, 20), (48, 4480, 64, 8), (24, 4608, 128, 4), (96, 17792, 64, 2), (1, 2**20, 128, 1)],
+)
+def test_longer_heads_are_interleaved_in_fewer(kv_heads, tokens, dim, interleaved):
+    assert hopper_tuning.interleaved_heads(kv_heads, 8 * tokens * dim) == interleaved
 
 
 @pytest.mark.gpu
