@@ -20,7 +20,7 @@ from attnproc_kernels.runtime.launch import Pointer, Variant
 SUMS = Pointer(torch.float32, 4)
 _BLOCK = tl.constexpr(512)
 # What it costs to start and end a program, and to add up the splits, in the queries that take as long.
-_PROGRAM_COST, _COMBINING_COST = 96, 64
+_PROGRAM_COST, _COMBINING_COST = 96, 96
 
 
 class _Sizes(NamedTuple):
