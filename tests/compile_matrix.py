@@ -304,7 +304,8 @@ def list_jobs(names):
     jobs = [("sm90", kernels, each) for kernels, problems in ON_HOPPER.items() for each in problems]
     if names == ["hopper"]:
         return jobs
-    jobs = [*jobs, ("sm90", small_portable_kernels, Problem(BF16, 128, 128, training=True))] if "sm90" in names else []
+    small = [("sm90", small_portable_kernels, Problem(BF16, dim, dim, training=True)) for dim in (128, 512)]
+    jobs = jobs + small if "sm90" in names else []
     jobs += [(name, mma_kernels, problem) for name in names for problem in mma_problems(name)]
     jobs += [(name, mma_backward, each) for name in names if name in ("sm86", "sm120") for each in MMA_BACKWARD]
     jobs += [(name, portable_kernels, problem) for name in names for problem in portable_problems(name)]

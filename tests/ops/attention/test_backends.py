@@ -179,6 +179,7 @@ def test_the_tiles_of_a_99_kb_card_are_right(monkeypatch, dtype, dim, keys):
         assert dtype == torch.float32 and dim > 256
         return
     monkeypatch.setattr(tuning, "_SM90", tuning._OTHERS)
+    monkeypatch.setattr(tuning, "_SM90_SMALL", {})
     monkeypatch.setattr(Card, "of", lambda device: Card(here.target, small.shared_memory, here.multiprocessors))
     check(case)
     # Hopper's wgmma keeps more in shared memory, so the budget alone can lead to other tiles than the 3090's.

@@ -57,10 +57,10 @@ def backward_tensors(kernel: Any, problem: Problem, kind: MaskKind) -> Tensors:
     return itemgetter(*_tensor_names(kernel))(types)
 
 
-def forward_pass(variant: Variant) -> Pass:
+def forward_pass(variant: Variant, programs_a_tile: int = 1) -> Pass:
     def bind(inputs: Inputs) -> Launch:
         params = Params.of(inputs, variant.config.tile_m, variant.config.tile_n)
-        return variant.bind(inputs.q.device, params.m_tiles, params)
+        return variant.bind(inputs.q.device, params.m_tiles * programs_a_tile, params)
 
     return Pass({"forward": variant}, variant.config.mask, bind)
 

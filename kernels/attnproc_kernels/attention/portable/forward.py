@@ -1,4 +1,7 @@
-"""O = softmax(S) V, with the online softmax. A program holds one tile of queries, and the keys stream past it."""
+"""O = softmax(S) V, with the online softmax. A program holds one tile of queries, and the keys stream past it.
+
+The widest heads leave it no registers for all of O. Several programs then make the same scores, each for some channels.
+"""
 
 import triton
 import triton.language as tl
@@ -16,7 +19,7 @@ def _step(state, q_tile, k, v, mask, batch, head, queries, key, params, C: tl.co
     acc_o, old_max, row_sum = state
     keys = key + tl.arange(0, C.tile_n)
     k_tile = pieces.load(k, params.k.token, keys, params.keys, C.dim, C.widths, EDGE)
-    v_tile = pieces.load(v, params.v.token, keys, params.keys, C.v_dim, C.v_widths, EDGE)
+    v_tile = pieces.load(v, params.v.token, keys, params.keys, C.channels, C.v_widths, EDGE)
     scores = pieces.dot_all(q_tile, k_tile, C)
     scores = apply_mask(scores, mask, batch, head, queries[:, None], keys[None, :], params, C, EDGE)
 
@@ -29,10 +32,13 @@ def _step(state, q_tile, k, v, mask, batch, head, queries, key, params, C: tl.co
 
 @triton.jit
 def portable_forward(q, k, v, out, stats, mask, params, C: tl.constexpr):
-    batch, head, first = locate(tl.program_id(0), params.queries, params.heads, C.tile_m)
+    blocks_of_o = pieces.count_blocks(C.v_dim, C)
+    batch, head, first = locate(tl.program_id(0) // blocks_of_o, params.queries, params.heads, C.tile_m)
+    # The last block may overlap the one before. What two programs both store, the statistics too, has the same bits.
+    channel = tl.minimum(tl.program_id(0) % blocks_of_o * C.channels, C.v_dim - C.channels)
     kv_head = kv_head_of(head, params)
     q = head_of(q, params.q, batch, head)
-    k, v = head_of(k, params.k, batch, kv_head), head_of(v, params.v, batch, kv_head)
+    k, v = head_of(k, params.k, batch, kv_head), head_of(v + channel, params.v, batch, kv_head)
     queries = first + tl.arange(0, C.tile_m)
     q_tile = pieces.load(q, params.q.token, queries, params.queries, C.dim, C.widths, True)
 
@@ -50,7 +56,7 @@ def portable_forward(q, k, v, out, stats, mask, params, C: tl.constexpr):
     acc_o, row_max, row_sum = state
     inverse, log_sum = normalisers(row_sum, C.max_offset)
     acc_o = pieces.times(acc_o, inverse[:, None])
-    pieces.store(out, acc_o, batch, head, params.heads, queries, params.queries, C.v_dim)
+    pieces.store(out + channel, acc_o, batch, head, params.heads, queries, params.queries, C.v_dim)
     if stats is not None:
         stats += row_offsets(batch, head, queries, params)
         tl.store(stats, finite_or_zero(row_max), queries < params.queries)

@@ -30,7 +30,8 @@ _KERNELS = {
 
 
 def forward(problem: Problem, card: Card, small: bool = False) -> Pass:
-    return launches.forward_pass(first_that_fits(_candidates("forward", problem, card, small), card))
+    variant = first_that_fits(_candidates("forward", problem, card, small), card)
+    return launches.forward_pass(variant, cdiv(problem.v_dim, variant.config.channels))
 
 
 def backward(problem: Problem, card: Card, small: bool = False) -> Pass:
@@ -78,6 +79,7 @@ def _candidates(kernel: Kernel, problem: Problem, card: Card, small: bool) -> It
     registers = launches.ALL_REGISTERS if kernel in ("backward", "wide scores", "wide products") else None
     holds_keys = kernel in ("backward", "wide scores")
     for tiles in tuning.candidates(kernel, problem, card, small):
+        v_held = min(problem.v_dim, tiles.channels or problem.v_dim) if kernel == "forward" else problem.v_dim
         config = Config.of(
             problem,
             packs_mask=False,  # These serve small calls, and masks that cost more to pack than to read once.
@@ -85,9 +87,9 @@ def _candidates(kernel: Kernel, problem: Problem, card: Card, small: bool) -> It
             tile_n=tiles.held if holds_keys else tiles.streamed,
             held=tiles.held,
             streamed=tiles.streamed,
-            channels=tiles.channels,
+            channels=v_held if kernel == "forward" else tiles.channels,
             widths=tuning.widths(problem.dim, tiles, problem.dtype),
-            v_widths=tuning.widths(problem.v_dim, tiles, problem.dtype),
+            v_widths=tuning.widths(v_held, tiles, problem.dtype),
             in_tf32=in_tf32,
         )
         if kernel == "forward":

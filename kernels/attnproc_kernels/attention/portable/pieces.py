@@ -28,6 +28,12 @@ def load(head, stride, tokens, length, DIM: tl.constexpr, WIDTHS: tl.constexpr, 
 
 
 @triton.jit
+def count_blocks(DIM: tl.constexpr, C: tl.constexpr):
+    """Of channels. A tile's blocks are neighbours in the grid, so all but one find what they share in the L2 cache."""
+    return (DIM + C.channels - 1) // C.channels
+
+
+@triton.jit
 def load_channels(head, stride, tokens, length, channels, DIM: tl.constexpr):
     """One tile of any channels, for a kernel that takes a wide head a part at a time."""
     inside = (tokens[:, None] < length) & (channels[None, :] < DIM)

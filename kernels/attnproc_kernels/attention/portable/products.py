@@ -13,17 +13,11 @@ from attnproc_kernels.runtime.interpreter import loop
 
 
 @triton.jit
-def _blocks(DIM: tl.constexpr, C: tl.constexpr):
-    """Of channels. A tile's blocks are neighbours in the grid, so all but one find its scores in the L2 cache."""
-    return (DIM + C.channels - 1) // C.channels
-
-
-@triton.jit
 def _query_gradient(index, ds, k, dq, dq_sums, origin, params, C: tl.constexpr):
-    tile = panels.locate_queries(index // _blocks(C.dim, C), origin, params, C.held)
+    tile = panels.locate_queries(index // pieces.count_blocks(C.dim, C), origin, params, C.held)
     if panels.exists(tile, params.queries, params):
         rows, columns = tl.arange(0, C.held)[:, None], tl.arange(0, C.streamed)
-        channels = index % _blocks(C.dim, C) * C.channels + tl.arange(0, C.channels)
+        channels = index % pieces.count_blocks(C.dim, C) * C.channels + tl.arange(0, C.channels)
         k_head = head_of(k, params.k, tile.batch, kv_head_of(tile.head, params))
         acc = tl.zeros([C.held, C.channels], tl.float32)
         start, end = panels.keys_for(tile, C.held, C.streamed, origin, params, C)
@@ -38,10 +32,10 @@ def _query_gradient(index, ds, k, dq, dq_sums, origin, params, C: tl.constexpr):
 @triton.jit
 def _key_gradient(index, scores, x, strides, factor, result, sums, origin, params, DIM: tl.constexpr, C: tl.constexpr):
     """factor scores^T x, summed over the heads that share the keys."""
-    tile = panels.locate_keys(index // _blocks(DIM, C), origin, params, C.held)
+    tile = panels.locate_keys(index // pieces.count_blocks(DIM, C), origin, params, C.held)
     if panels.exists(tile, params.keys, params):
         rows, columns = tl.arange(0, C.held)[:, None], tl.arange(0, C.streamed)
-        channels = index % _blocks(DIM, C) * C.channels + tl.arange(0, C.channels)
+        channels = index % pieces.count_blocks(DIM, C) * C.channels + tl.arange(0, C.channels)
         acc = tl.zeros([C.held, C.channels], tl.float32)
         start, end = panels.queries_for(tile, C.held, C.streamed, origin, params, C)
         group = params.heads // params.kv_heads
@@ -64,8 +58,8 @@ def portable_dq(ds, k, dq, dq_sums, origin, params, C: tl.constexpr):
 @triton.jit
 def portable_wide_products(ds, p, q, k, d_out, dq, dk, dv, dq_sums, dk_sums, dv_sums, origin, params, C: tl.constexpr):
     index, key_tiles = tl.program_id(0), params.panel.kv_heads * tl.cdiv(params.panel.keys, C.held)
-    first_dv = key_tiles * _blocks(C.dim, C)
-    first_dq = first_dv + key_tiles * _blocks(C.v_dim, C)
+    first_dv = key_tiles * pieces.count_blocks(C.dim, C)
+    first_dq = first_dv + key_tiles * pieces.count_blocks(C.v_dim, C)
     if index < first_dv:
         _key_gradient(index, ds, q, params.q, params.scale, dk, dk_sums, origin, params, C.dim, C)
     elif index < first_dq:

@@ -33,15 +33,18 @@ _SM90: Table = {
         64: Tiles(64, 64, 4, 3),
         128: Tiles(128, 64, 8, 3),
         256: Tiles(64, 64, 4, 2),
-        512: Tiles(64, 64, 8, 1),
+        512: Tiles(128, 32, 8, 2, 256),
     },
     "backward": {64: Tiles(64, 32, 4, 3), 128: Tiles(128, 32, 8, 3)},
     "dq": {64: Tiles(128, 64, 4, 4, 64), 128: Tiles(128, 64, 4, 3, 128)},
     "wide scores": dict.fromkeys((256, 512), Tiles(128, 64, 4, 4, 32)),
     "wide products": dict.fromkeys((256, 512), Tiles(128, 64, 4, 3, 128)),
 }
-# For a call that `is_small`, at a padded head dim of 128.
-_SM90_SMALL: dict[Kernel, Tiles] = {"forward": Tiles(64, 64, 4, 2), "backward": Tiles(64, 32, 4, 2)}
+# For a call that `is_small`.
+_SM90_SMALL: Table = {
+    "forward": {128: Tiles(64, 64, 4, 2), 512: Tiles(64, 32, 4, 3, 256)},
+    "backward": {128: Tiles(64, 32, 4, 2)},
+}
 _SMALL_WIDE: dict[Kernel, Tiles] = {"wide scores": Tiles(64, 64, 4, 3, 64), "wide products": Tiles(64, 64, 4, 3, 64)}
 _OTHERS: Table = {
     "forward": {
@@ -86,7 +89,8 @@ def is_small(problem: Problem, q_shape: torch.Size, v_shape: torch.Size) -> bool
     """Whether `_SM90` would make too few tiles for the card: of the queries, or in a wide head of the keys."""
     (batch, queries, heads, _), (_, keys, kv_heads, _) = q_shape, v_shape
     if (dim := max(problem.dim, problem.v_dim)) > 128:
-        return problem.training and 2 * batch * kv_heads * math.ceil(keys / 64) <= SM90_MULTIPROCESSORS
+        has_smaller_tiles = problem.training or dim > 256
+        return has_smaller_tiles and 2 * batch * kv_heads * math.ceil(keys / 64) <= SM90_MULTIPROCESSORS
     return dim > 64 and not problem.few_keys and batch * heads * math.ceil(queries / 128) <= 2 * SM90_MULTIPROCESSORS
 
 
@@ -125,6 +129,7 @@ def _preferred(kernel: Kernel, problem: Problem, card: Card, small: bool) -> Til
         return _FEW_KEYS._replace(channels=width)
     if card.target.arch != 90:
         return _OTHERS[kernel][width]
-    if small and width == 128 and kernel in _SM90_SMALL:
-        return _SM90_SMALL[kernel]
+    needs_room_for_a_mask = width == 512 and problem.mask_by_query
+    if (small or needs_room_for_a_mask) and width in _SM90_SMALL.get(kernel, {}):
+        return _SM90_SMALL[kernel][width]
     return _SM90[kernel][width]

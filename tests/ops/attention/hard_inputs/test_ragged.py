@@ -16,6 +16,13 @@ from tests.reference import DEVICE, KERNELS, ON_GPU, Target, check, on, once_a_b
 LENGTHS = [(1, 1), (1, 129), (63, 77), (193, 127), (385, 257)] if ON_GPU else [(1, 1), (1, 129), (65, 77)]
 
 
+def check_on_the_cpu(case):
+    """There the checker does not slow the oracle down."""
+    results = {name: result.cpu() for name, result in run(case).items()}
+    tensors = {name: value.cpu() for name, value in vars(case).items() if torch.is_tensor(value)}
+    check(case.but(**tensors), results)
+
+
 @on(
     *KERNELS,
     Target("mma", torch.bfloat16),
@@ -42,10 +49,16 @@ def test_ragged_lengths_in_their_own_allocations(target, dim, kind):
             case.mask = (torch.rand(shape) < 0.7).to(DEVICE) if "mask" in kind else target.random(*shape)
             case.causal = "causal" in kind
             case.grads += ("mask",) * ("learned" in kind)
-        # The oracle runs on the CPU, where the checker does not slow it down.
-        results = {name: result.cpu() for name, result in run(case).items()}
-        tensors = {name: value.cpu() for name, value in vars(case).items() if torch.is_tensor(value)}
-        check(case.but(**tensors), results)
+        check_on_the_cpu(case)
+
+
+@on(Target("triton", torch.float16))
+@pytest.mark.parametrize("heads", [1, 7] if ON_GPU else [1], ids="{} heads".format)
+@pytest.mark.parametrize(("dim", "v_dim"), [(512, 512), (264, 264), (64, 392), (512, 40)] if ON_GPU else [(16, 200)])
+def test_overlapping_blocks_of_v_in_their_own_allocations(target, heads, dim, v_dim):
+    """With many heads a call is no longer small, and gets other tiles."""
+    queries, keys = LENGTHS[-1]
+    check_on_the_cpu(target.case(2 if ON_GPU else 1, queries, keys, heads, dim, v_dim=v_dim, causal=dim == 264))
 
 
 @once_a_backend
