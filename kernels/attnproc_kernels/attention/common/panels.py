@@ -3,12 +3,12 @@
 All of dS would not fit, so the call is cut into panels: boxes of key heads, keys and queries, which `panel_sizes`
 chooses. Panels run one after another, the queries changing fastest, and each reuses the workspace:
 
-    ds        [the panel's query heads, its strips of queries, its keys, STRIP], so that a tile is contiguous whichever
-              side it streams. Tokens are padded to GRAIN. What lies outside the band may never be written
-    dk_sums   as `split_q` lays them out. With dv_sums they carry dK and dV to the next panel of queries
-    dq_sums   [the panel's query heads, all queries, dim], which carry dQ to the next panel of keys
+    ds           [the panel's query heads, its strips of queries, its keys, STRIP], so that a tile is contiguous
+                 whichever side it streams. Tokens are padded to GRAIN. What lies outside the band may never be written
+    dk_sums      as `split_q` lays them out. With dv_sums they carry dK and dV to the next panel of queries
+    dq_sums      [the panel's query heads, all queries, dim], which carry dQ to the next panel of keys
+    d_mask_sums  shaped as a broadcast bias, whose gradient they carry unless each of its sums lies in one panel
 
-A broadcast bias's gradient is carried in d_mask_sums, of its own shape, unless each of its sums lies in one panel.
 So every sum has one writer at a time and a fixed order, and no program waits for another.
 """
 
