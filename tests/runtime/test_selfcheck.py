@@ -105,9 +105,8 @@ def test_the_last_check_leaves_no_answer_for_a_kernel_that_writes_nothing(plant,
 @pytest.mark.parametrize("name", ["hopper_forward", "hopper_backward", "finish_dq"])
 def test_the_portable_kernels_take_over_from_the_hopper_ones(plant, name, fault):
     plant(name, fault)
-    with pytest.warns(dispatch.FallbackWarning, match="set aside") as caught:
-        check(AUTO.case())
-    assert "the hopper kernel" in str(caught[0].message) and len(caught) == 1
+    warning = only_warning(lambda: check(AUTO.case()))
+    assert "the hopper kernel" in warning and "set aside" in warning
     assert dispatch.backends_used() == {"triton"}
 
 

@@ -41,6 +41,8 @@ def peak_memory(function):
     """The most bytes that `function` held at once."""
     gc.collect()  # What earlier calls left behind must not be freed while we count.
     if ON_GPU:
+        # Autograd's own thread may still hold the last call's gradients, and drops them before its next task.
+        torch.ones((), device=DEVICE, requires_grad=True).neg().backward()
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
         function()
