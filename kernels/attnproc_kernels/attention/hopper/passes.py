@@ -58,7 +58,7 @@ def backward(problem: Problem, card: Card) -> Pass:
         "finish": Variant(dq_sums.finish_dq, (floats, counters, tokens), Params, config),
         "combine": split_q.variant(problem),
     }
-    return Pass(variants, config.mask, partial(_bind_backward, variants, card))
+    return Pass(variants, config.mask, partial(_bind_backward, variants, problem, card))
 
 
 def routes(problem: Problem, card: Card, tiling: Tiling) -> dict[int, Pass]:
@@ -122,15 +122,15 @@ def _bind_forward(variant: Variant, card: Card, is_persistent: bool, inputs: Inp
     return variant.bind(q.device, programs, params, _by_head(q, k, v, _result(q, (*q.shape[:3], v.shape[3]))))
 
 
-def _bind_backward(variants: dict[str, Variant], card: Card, inputs: Inputs) -> Launch:
+def _bind_backward(variants: dict[str, Variant], problem: Problem, card: Card, inputs: Inputs) -> Launch:
     q, k, v, _, _, d_out, workspace = inputs
     assert d_out is not None
     config, strip, row = variants["backward"].config, block_mask.TILE.value, dq_sums.ROW.value
     params = Params.of(inputs, config.tile_m, config.tile_n)
     heads = params.batch * params.heads
     queries = heads * cdiv(params.queries, strip) * strip
-    streamed_bytes = queries // params.panel.kv_heads * (6 * config.dim + 2 * config.v_dim)
-    interleaved, splits, chains = tuning.interleaved_heads(params.panel.kv_heads, streamed_bytes), 1, 1
+    kv_heads, splits, chains = params.panel.kv_heads, 1, 1
+    interleaved = tuning.interleaved_heads(problem, kv_heads, queries // kv_heads, params.keys)
     if workspace:
         splits = split_q.count(params.n_tiles, params.queries, strip, SM90_MULTIPROCESSORS)
     if workspace and not config.mask.key_lists:

@@ -18,7 +18,8 @@ _SMALL_CALL_KEYS = 320
 # To pass a turn on takes about 3 microseconds, in which memory moves so much.
 _BYTES_A_TURN = 9_000_000
 _MOST_CHAINS = 8
-_L2_BYTES = 50_000_000
+# Half of the L2 cache, since each half of the card keeps its own copy of what it reads.
+_CACHED_BYTES = 25_000_000
 
 
 class Tiles(NamedTuple):
@@ -101,17 +102,15 @@ def backward_tile_m(width: int) -> int:
     return 128 if width == 64 else 64
 
 
-def interleaved_heads(kv_heads: int, streamed_bytes: int) -> int:
-    """As many as stay in the L2 cache. `streamed_bytes` are one key head's Q, dO and sums of dQ.
+def interleaved_heads(problem: Problem, kv_heads: int, queries: int, keys: int) -> int:
+    """With more, fewer running tiles queue for the same `queries`, which are those of one key head.
 
-    With more, fewer running tiles would queue for the same queries. But a queue costs its time only once, and a long
-    call is bound by power, of which every miss takes some.
+    With fewer, their Q, dO and sums of dQ stay in the L2 cache. That counts for more in a long call, which is bound by
+    power and queues only at its start. But tiles that skip queries keep catching up with each other.
     """
-    if kv_heads * streamed_bytes <= _L2_BYTES:
-        return kv_heads
-    # Each half of the card keeps its own copy of what it reads, and K and V pass through too.
-    most = max(int(0.4 * _L2_BYTES) // streamed_bytes, 2)
-    return math.ceil(kv_heads / math.ceil(kv_heads / most))
+    cached = _CACHED_BYTES // (queries * (6 * problem.dim + 2 * problem.v_dim))
+    fewest = 24 if keys <= 8192 else 12 if problem.causal or problem.mask_by_query else 2
+    return math.ceil(kv_heads / math.ceil(kv_heads / max(cached, fewest)))
 
 
 def count_chains(keys: int, queues: int, dq_bytes: int) -> int:

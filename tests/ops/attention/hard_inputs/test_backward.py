@@ -140,11 +140,12 @@ def test_any_number_of_heads_may_be_interleaved(monkeypatch, target, interleaved
 
 
 @pytest.mark.parametrize(
-    ("kv_heads", "tokens", "dim", "interleaved"),
-    [(20, 4096, 64, 20), (48, 4480, 64, 8), (24, 4608, 128, 4), (96, 17792, 64, 2), (1, 2**20, 128, 1)],
+    ("kv_heads", "tokens", "causal", "interleaved"),
+    [(40, 1024, False, 40), (48, 4480, False, 24), (96, 17792, False, 2), (96, 17792, True, 12), (1, 2**20, False, 1)],
 )
-def test_longer_heads_are_interleaved_in_fewer(kv_heads, tokens, dim, interleaved):
-    assert hopper_tuning.interleaved_heads(kv_heads, 8 * tokens * dim) == interleaved
+def test_longer_heads_are_interleaved_in_fewer(kv_heads, tokens, causal, interleaved):
+    problem = Problem(torch.bfloat16, 64, 64, causal=causal)
+    assert hopper_tuning.interleaved_heads(problem, kv_heads, tokens, tokens) == interleaved
 
 
 @pytest.mark.gpu
