@@ -139,17 +139,6 @@ def by_triton(folder: str, sections: Sequence[str], *details: tuple[str, Show]) 
     return markdown(["Name", *(run.versions["triton"] for run in runs), *(title for title, _ in details)], rows)
 
 
-def emulated_training() -> str:
-    runs = {card: read(f"training/as-{card}") for card in ("sm86", "sm75")}
-    rows = (
-        [card, with_dtype(case.name, case.dtype), *(cell(record, show) for show in (stock_kernel, speedup, peaks))]
-        for card, run in runs.items()
-        for section in BOTH_PASSES
-        for case, record in select(run, section).items()
-    )
-    return markdown(["As", "Name", "Stock's kernel", "Speedup", "Peak MiB"], rows)
-
-
 def slower_calls() -> str:
     calls = select(read("h100-denoisers"), "denoisers")
     slower = sorted((x.get("speedup", 0), case.name, cell(x)) for case, x in calls.items() if x.get("speedup", 0) < 1)
@@ -205,6 +194,7 @@ def emulated(card: str) -> str:
     return listing(f"h100-as-{card}", *(Row(titles[each], each, x) for each in titles for x in ("bf16", "fp16")))
 
 
+TRAINING_DETAILS = ("Stock's kernel", stock_kernel), ("Peak MiB", peaks)
 TABLES: dict[str, Callable[[], str]] = {
     "machine": machine,
     "stale": stale,
@@ -239,11 +229,10 @@ TABLES: dict[str, Callable[[], str]] = {
     "cpu": lambda: listing("h100", Row("Forward", "cpu", "fp32")),
     "rivals": partial(rivals, "h100", "forward"),
     "tritons": partial(by_triton, "tritons", ["forward"]),
-    "training": partial(
-        by_triton, "training", BOTH_PASSES, ("Shape", workload), ("Stock's kernel", stock_kernel), ("Peak MiB", peaks)
-    ),
+    "training": partial(by_triton, "training", BOTH_PASSES, ("Shape", workload), *TRAINING_DETAILS),
     "training-rivals": partial(rivals, "training/3.6.0", "backward"),
-    "training-emulated": emulated_training,
+    "training-sm86": partial(by_triton, "training/sm86", BOTH_PASSES, *TRAINING_DETAILS),
+    "training-sm75": partial(by_triton, "training/sm75", BOTH_PASSES, *TRAINING_DETAILS),
     "real-inputs": lambda: listing(
         "h200-real-inputs",
         Row("Forward", "inputs"),

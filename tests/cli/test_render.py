@@ -58,13 +58,11 @@ def test_each_triton_has_a_column_in_the_order_of_release(save):
 def test_an_emulated_card_stays_out_of_the_real_cards_training_table(save):
     case = Case("backward", "sd3-joint", "bf16", "sdpa")
     sides = {"workload": "2 x 24", "theirs": {"kernel": "flash", "memory": 2**27}, "ours": {"memory": 2**28}}
-    for file, speedup in ("3.6.0", 1.3), ("as-sm86", 1.2), ("as-sm75", 1.1):
-        save(f"training/{file}", {case: sides | {"speedup": speedup}}, triton="3.6.0")
+    for folder, speedup in ("training", 1.3), ("training/sm86", 1.2), ("training/sm75", 1.1):
+        save(f"{folder}/3.6.0", {case: sides | {"speedup": speedup}}, triton="3.6.0")
     assert TABLES["training"]().splitlines()[2:] == ["| sd3-joint | 1.30× | 2×24 | flash | 128/256 |"]
-    assert TABLES["training-emulated"]().splitlines()[2:] == [
-        "| sm86 | sd3-joint | flash | 1.20× | 128/256 |",
-        "| sm75 | sd3-joint | flash | 1.10× | 128/256 |",
-    ]
+    assert TABLES["training-sm86"]().splitlines()[2:] == ["| sd3-joint | 1.20× | flash | 128/256 |"]
+    assert TABLES["training-sm75"]().splitlines()[2:] == ["| sd3-joint | 1.10× | flash | 128/256 |"]
 
 
 def test_records_that_are_older_than_the_kernels_are_named(save):
