@@ -15,3 +15,4 @@ class Config(params.Config):
     widths: tuple[int, int]
     v_widths: tuple[int, int]
     in_tf32: bool  # float32 as three products on the tensor cores
+    mma_sync: bool  # whether the products take both operands from registers

@@ -91,6 +91,7 @@ def _candidates(kernel: Kernel, problem: Problem, card: Card, small: bool) -> It
             widths=tuning.widths(problem.dim, tiles, problem.dtype),
             v_widths=tuning.widths(v_held, tiles, problem.dtype),
             in_tf32=in_tf32,
+            mma_sync=tuning.uses_mma_sync(tiles, card),
         )
         if kernel == "forward":
             tensors = launches.forward_tensors(problem, config.mask)

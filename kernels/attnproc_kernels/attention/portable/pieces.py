@@ -62,14 +62,20 @@ def add_to(total, pieces, DIM: tl.constexpr):
 
 
 @triton.jit
+def _plus_half_an_ulp(x):
+    """The bits of x, which round to TF32 once their last 13 are dropped."""
+    return x.to(tl.int32, bitcast=True) + 0x1000
+
+
+@triton.jit
 def _split(x):
     """(x rounded to TF32, the rest)"""
-    high = (x.to(tl.int32, bitcast=True) + 0x1000 & -0x2000).to(tl.float32, bitcast=True)
+    high = (_plus_half_an_ulp(x) & -0x2000).to(tl.float32, bitcast=True)
     return high, x - high
 
 
 @triton.jit
-def _three_tf32_products(left, right, TRANSPOSED: tl.constexpr):
+def _three_tf32_products(left, right, C: tl.constexpr, TRANSPOSED: tl.constexpr):
     """As Triton's "tf32x3", but with the same bits either way round: one bit of a huge score is a large factor in P."""
     left_high, left_low = _split(left)
     right_high, right_low = _split(right)
@@ -77,6 +83,10 @@ def _three_tf32_products(left, right, TRANSPOSED: tl.constexpr):
         small = tl.dot(left_low, right_high, tl.dot(left_high, right_low, input_precision="tf32"), "tf32")
     else:
         small = tl.dot(left_high, right_low, tl.dot(left_low, right_high, input_precision="tf32"), "tf32")
+    if C.mma_sync:
+        # The same to the tensor cores, which drop those bits themselves. If two products took one part of `right`,
+        # Triton 3.8 would send that part through shared memory a second time.
+        right_high = _plus_half_an_ulp(right).to(tl.float32, bitcast=True)
     return tl.dot(left_high, right_high, small, "tf32")
 
 
@@ -84,7 +94,7 @@ def _three_tf32_products(left, right, TRANSPOSED: tl.constexpr):
 def dot(left, right, acc, C: tl.constexpr):
     """acc + left @ right. The tensor cores truncate as they add, so float32's long sums stay outside them."""
     if C.in_tf32:
-        return acc + _three_tf32_products(left, right, False)
+        return acc + _three_tf32_products(left, right, C, False)
     else:
         return tl.dot(left, right, acc, "ieee")
 
@@ -93,9 +103,9 @@ def dot(left, right, acc, C: tl.constexpr):
 def dot_all(left, right, C: tl.constexpr, TRANSPOSED: tl.constexpr = False):
     """left @ right^T: every token of one with every token of the other. TRANSPOSED says that `left` has the keys."""
     if C.in_tf32:
-        products = _three_tf32_products(left[0], tl.trans(right[0]), TRANSPOSED)
+        products = _three_tf32_products(left[0], tl.trans(right[0]), C, TRANSPOSED)
         if len(left) > 1:
-            products += _three_tf32_products(left[1], tl.trans(right[1]), TRANSPOSED)
+            products += _three_tf32_products(left[1], tl.trans(right[1]), C, TRANSPOSED)
     else:
         products = score_dot(left[0], tl.trans(right[0]), input_precision="ieee")
         if len(left) > 1:

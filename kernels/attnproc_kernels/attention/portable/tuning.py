@@ -85,6 +85,13 @@ def widths(dim: int, tiles: Tiles, dtype: torch.dtype) -> tuple[int, int]:
     return (half, rest) if (half - rest) * dtype.itemsize >= 64 and tiles.held >= 64 else (2 * half, 0)
 
 
+def uses_mma_sync(tiles: Tiles, card: Card) -> bool:
+    """The products that came with the H100 and the B200 read shared memory instead, but need 64 rows."""
+    if card.target is None or card.target.backend != "cuda":
+        return False
+    return tiles.held < 64 or not 90 <= card.target.arch < 120
+
+
 def is_small(problem: Problem, q_shape: torch.Size, v_shape: torch.Size) -> bool:
     """Whether `_SM90` would make too few tiles for the card: of the queries, or in a wide head of the keys."""
     (batch, queries, heads, _), (_, keys, kv_heads, _) = q_shape, v_shape
