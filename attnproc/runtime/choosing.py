@@ -63,9 +63,10 @@ class Explanation:
     backend: str
     refusals: dict[str, tuple[str, ...]]  # Those of "tolerance" say why a call that has one runs exactly.
     tolerance: str | None = None  # What is done with it, if anything.
+    accumulation: str = "float32"  # Of a tile's P V, dV, dK and dQ. Tiles always add up in float32.
 
     def __str__(self) -> str:
-        lines = [f"backend: {self.backend}"]
+        lines = [f"backend: {self.backend}" + ", with float16 accumulation" * (self.accumulation == "float16")]
         for name, reasons in self.refusals.items():
             lead = "exact, with no use of the tolerance" if name == "tolerance" else f"  not {name}"
             lines += [f"{lead}: {reason}" for reason in reasons]

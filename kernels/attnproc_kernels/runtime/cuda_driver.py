@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnproc_kernels.runtime import cards
+from attnproc_kernels.runtime import cards, slowing
 from attnproc_kernels.runtime.locks import lock_for
 
 _NUMBER_TYPES: dict[str, Any] = {"i32": c_int32, "i64": c_int64, "fp32": c_float}
@@ -70,14 +70,26 @@ def _current(device: int) -> Iterator[ctypes.CDLL]:
         library().cuCtxPopCurrent_v2(None)
 
 
+def _code(compiled: Any, device: int) -> bytes:
+    """The driver assembles an emulated card's PTX for the card at hand."""
+    gpu = torch.device("cuda", device)
+    if not cards.emulated(gpu):
+        return compiled.kernel
+    return (slowing.slowed(compiled.asm["ptx"]) if cards.is_slowed(gpu) else compiled.asm["ptx"]).encode()
+
+
+def _shared_memory(compiled: Any, device: int) -> int:
+    needed = compiled.metadata.shared
+    return slowing.crowded(needed) if cards.is_slowed(torch.device("cuda", device)) else needed
+
+
 @functools.cache
 def load(compiled: Any, device: int) -> c_void_p:
     module, function = c_void_p(), c_void_p()
-    code = compiled.asm["ptx"].encode() if cards.emulated(torch.device("cuda", device)) else compiled.kernel
     with _current(device) as cuda:
-        _check(cuda.cuModuleLoadData(byref(module), code))
+        _check(cuda.cuModuleLoadData(byref(module), _code(compiled, device)))
         _check(cuda.cuModuleGetFunction(byref(function), module, compiled.name.encode()))
-        _check(cuda.cuFuncSetAttribute(function, _MAX_DYNAMIC_SHARED_SIZE, compiled.metadata.shared))
+        _check(cuda.cuFuncSetAttribute(function, _MAX_DYNAMIC_SHARED_SIZE, _shared_memory(compiled, device)))
     return function
 
 
@@ -186,7 +198,7 @@ class Launch:
         self._targets = [(i, each.point_at) for i, each in enumerate(tensors) if isinstance(each, Address | TensorMap)]
         self._numbers = [(i, each.set_to) for i, each in enumerate(tensors) if isinstance(each, Numbers)]
         threads = 32 * compiled.metadata.num_warps
-        self._shape = (load(compiled, device), programs, 1, 1, threads, 1, 1, compiled.metadata.shared)
+        self._shape = (load(compiled, device), programs, 1, 1, threads, 1, 1, _shared_memory(compiled, device))
         self._device, self._context, self._cuda = device, _context(device), library()
 
     def __call__(self, *tensors: Any) -> None:

@@ -115,7 +115,7 @@ def test_a_card_does_not_emulate_itself(pretend):
 @pytest.mark.parametrize(
     ("architecture", "as_card", "message"),
     [
-        (90, "3090", "one of sm75, sm80, sm86, sm89, not '3090'"),
+        (90, "3090", "one of sm75, sm80, sm86, sm89, rtx3090, not '3090'"),
         (90, "sm90", "one of sm75"),
         (80, "sm86", "needs that card or a newer one.*is sm80"),
         (89, "sm80", "163 KB of shared memory or more, and A card is sm89 with 99 KB"),
