@@ -18,13 +18,14 @@ _portable, _portable_both = (partial(passes, backend="triton") for passes in (_f
 _TRAINED_ON = ["bias-flux", "bias-pixart", "regions-flux", "d256-auraflow", "learned-bias"]
 _INFERRED = [name for name in INPUTS if name != "learned-bias"]
 _PORTABLE = ["sdxl-self-4096", "sd3-joint", "flux-joint"]
+_kernels = partial(Section, rivals=["sdpa"], has_shares=True)
 
 SECTIONS = {
-    "inputs": Section("the forward kernel on masks, trained and sharp scores", _forward, INPUTS, _INFERRED, ["sdpa"]),
-    "inputs-both": Section("both passes on those", _both, INPUTS, _TRAINED_ON, ["sdpa"]),
-    "portable": Section('the forward pass on backend="triton"', _portable, SHAPES, _PORTABLE, ["sdpa"]),
-    "portable-both": Section('both passes on backend="triton"', _portable_both, SHAPES, _PORTABLE, ["sdpa"]),
-    "denoisers": Section("the forward kernel on every denoiser's calls", _forward, CALLS, [*CALLS], ["sdpa"]),
+    "inputs": _kernels("the forward kernel on masks, trained and sharp scores", _forward, INPUTS, _INFERRED),
+    "inputs-both": _kernels("both passes on those", _both, INPUTS, _TRAINED_ON),
+    "portable": _kernels('the forward pass on backend="triton"', _portable, SHAPES, _PORTABLE),
+    "portable-both": _kernels('both passes on backend="triton"', _portable_both, SHAPES, _PORTABLE),
+    "denoisers": _kernels("the forward kernel on every denoiser's calls", _forward, CALLS, [*CALLS]),
     "profile": Section("time by GPU kernel, clock and power", profiles.measure, CASES, [*CASES], ["stock"]),
     "selfcheck": Section("what the self-check costs", selfcheck_cost.measure, USES, [*USES], ["none"]),
     "clips": Section("a tolerance on trained attention", tolerance.measure_clip, CLIPS, [*CLIPS], ["sdpa"]),

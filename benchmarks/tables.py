@@ -1,5 +1,6 @@
 """The published tables, in Markdown. `benchmarks.render` puts each where a page names it."""
 
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import NamedTuple
 from attnproc.cli.bench import plan
 from attnproc.cli.bench.plan import LONG_SHAPES, Case
 from attnproc.cli.bench.results import Record, Results, both, duration, mebibytes, provenance, teraflops
+from attnproc.cli.shapes import SHAPES
 from benchmarks import sections
 from benchmarks.denoisers.calls import RECORDED
 from benchmarks.training_examples import EXAMPLES
@@ -126,10 +128,14 @@ def rivals(file: str, section: str) -> str:
     return markdown(["Against", *LONG_SHAPES], rows)
 
 
+def release(triton: str) -> list[int]:
+    return [int(part) for part in triton.split(".")[:2]]
+
+
 def by_triton(folder: str, sections: Sequence[str], *details: tuple[str, Show]) -> str:
     """A release a column, from files that one card measured. The oldest gives the rows, and their `details`."""
     runs = [Results.read(path) for path in FOLDER.glob(f"{folder}/[0-9]*.json")]
-    runs.sort(key=lambda run: [int(part) for part in run.versions["triton"].split(".")[:2]])
+    runs.sort(key=lambda run: release(run.versions["triton"]))
     rows = (
         [with_dtype(case.name, case.dtype), *(cell(run.records.get(case)) for run in runs)]
         + [cell(record, show) for _, show in details]
@@ -137,6 +143,33 @@ def by_triton(folder: str, sections: Sequence[str], *details: tuple[str, Show]) 
         for case, record in select(runs[0], section).items()
     )
     return markdown(["Name", *(run.versions["triton"] for run in runs), *(title for title, _ in details)], rows)
+
+
+def geforce() -> str:
+    """A shape, dtype and tolerance a row, with a slowed card's shares by pass and release, and the worst errors."""
+    runs = [Results.read(path) for path in FOLDER.glob("geforce/[0-9]*.json")]
+    tritons, passes = sorted({run.versions["triton"] for run in runs}, key=release), ("forward", "backward")
+    rows: dict[tuple[float, int, str, str], dict[tuple[str, str], Record]] = {}
+    for run, section in itertools.product(runs, passes):
+        for case, record in select(run, section).items():
+            key = float(run.versions.get("tolerance", 0)), [*SHAPES].index(case.name), case.name, case.dtype
+            rows.setdefault(key, {})[section, run.versions["triton"]] = record
+
+    def shares(records: dict[tuple[str, str], Record], section: str) -> list[str]:
+        return [cell(records.get((section, triton)), lambda x: f"{x['shares'][section]:.2f}") for triton in tritons]
+
+    def error(records: dict[tuple[str, str], Record], section: str) -> str:
+        measured = [x for (each, _), x in records.items() if each == section and x.get("theirs", {}).get("error")]
+        return f"{max(x['ours']['error'] / x['theirs']['error'] for x in measured):.2f}×" if measured else "–"
+
+    lines = (
+        [with_dtype(name, dtype) + (f", tolerance {tolerance:g}" if tolerance else "")]
+        + [share for section in passes for share in shares(records, section)]
+        + [" / ".join(error(records, section) for section in passes)]
+        for (tolerance, _, name, dtype), records in sorted(rows.items())
+    )
+    titles = (f"{section.capitalize()}, {triton}" for section in passes for triton in tritons)
+    return markdown(["Name", *titles, "Error over stock's, output / gradients"], lines)
 
 
 def slower_calls() -> str:
@@ -242,6 +275,7 @@ TABLES: dict[str, Callable[[], str]] = {
     "slower-calls": slower_calls,
     "sm86": partial(emulated, "sm86"),
     "sm75": partial(emulated, "sm75"),
+    "geforce": geforce,
     "profiles": profiles,
     "tolerance-small-wan": tolerance_small_wan,
     "example-dreambooth": partial(examples, "dreambooth"),

@@ -13,10 +13,12 @@ import torch
 from PIL import Image, ImageDraw
 
 from attnproc import dispatch
+from attnproc.cli.bench.shares import NO_COMPARISON
 from attnproc.cli.common import DTYPES, UsageError, half_dtype, hardware, one_line, positive, tolerance
 from attnproc.measuring import measure
 from attnproc.ops.attention.serving import best_device
 from attnproc.patching import patch
+from attnproc_kernels.runtime import cards
 
 DEFAULT_MODEL = "google/ddpm-cifar10-32"
 DEFAULT_PROMPT = "a lighthouse on a cliff at sunrise"
@@ -66,8 +68,11 @@ def run(args: argparse.Namespace) -> int:
 
     difference = np.abs(stock - patched).max()
     print(f"\ndevice              {hardware(device)}, {str(pipe.dtype).removeprefix('torch.')}")
-    print(f"stock               {stock_seconds:.2f} s")
-    print(f"attnproc            {patched_seconds:.2f} s")
+    if cards.is_slowed(device):
+        print(f"times               left out: {NO_COMPARISON}")
+    else:
+        print(f"stock               {stock_seconds:.2f} s")
+        print(f"attnproc            {patched_seconds:.2f} s")
     print(f"largest difference  {difference:.1e}, where black to white is 1")
     print(f"backend             {', '.join(sorted(dispatch.backends_used())) or 'none: no layer was patched'}")
     try:

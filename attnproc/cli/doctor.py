@@ -17,7 +17,8 @@ from tqdm import tqdm
 
 from attnproc import dispatch
 from attnproc.cli.bench.kernels import measure_passes
-from attnproc.cli.bench.timing import Stopwatch
+from attnproc.cli.bench.shares import measure_peak
+from attnproc.cli.bench.timing import Peak, Stopwatch
 from attnproc.cli.common import DTYPES, as_stock_would, half_dtype, hardware, one_line, versions
 from attnproc.cli.models import MODELS
 from attnproc.cli.shapes import SHAPES, Inputs, Shape, exact_head, head_error, relative_error
@@ -26,6 +27,7 @@ from attnproc.ops.attention.serving import best_device, describe, served_by
 from attnproc.patching import patch
 from attnproc.runtime.installation import wrong_torch
 from attnproc.settings import BACKEND_NAMES, Settings
+from attnproc_kernels.runtime import cards
 
 Finding = dict[str, Any]
 
@@ -72,6 +74,7 @@ def examine(device: torch.device, dtype: torch.dtype | None) -> dict[str, Any]:
         progress = tqdm(names, label, leave=False, disable=None)
         return [_finding(check, name, device, dtype_of(name)) for name in progress]
 
+    time = _time_slowed if cards.is_slowed(device) else _time_attention
     report: dict[str, Any] = {
         "hardware": hardware(device),
         "versions": versions(),
@@ -80,7 +83,7 @@ def examine(device: torch.device, dtype: torch.dtype | None) -> dict[str, Any]:
         "refusals": {name: _refusals(name, device, dtype_of("flux")) for name in BACKEND_NAMES if name not in CHOOSERS},
         "attention": findings(_check_attention, CHECKED_SHAPES, "attention"),
         "models": findings(_check_model, CHECKED_MODELS, "models"),
-        "speed": findings(_time_attention, TIMED_ON_A_GPU if device.type == "cuda" else TIMED_ELSEWHERE, "speed"),
+        "speed": findings(time, TIMED_ON_A_GPU if device.type == "cuda" else TIMED_ELSEWHERE, "speed"),
         "set_aside": dispatch.failures(),
     }
     all_right = all(finding["verdict"] == "ok" for key in ("attention", "models", "speed") for finding in report[key])
@@ -126,7 +129,9 @@ def _check_attention(name: str, device: torch.device, dtype: torch.dtype) -> Fin
         return head_error(results, exact_head(Inputs(q, k, v, d_out, inputs.mask), backward))
 
     errors = [math.hypot(error(0, backward), error(1, backward)) / math.sqrt(2) for backward in (False, True)]
-    return {"backend": explain(*leaves, mask=inputs.mask).backend} | _judged(errors, [TOLERANCES[dtype]] * 2)
+    inference, training = (explain(*qkv, mask=inputs.mask) for qkv in (inputs[:3], leaves))
+    accumulation = {"inference": inference.accumulation, "training": training.accumulation}
+    return {"backend": training.backend, "accumulation": accumulation} | _judged(errors, [TOLERANCES[dtype]] * 2)
 
 
 def _affordable(shape: Shape, device: torch.device) -> Shape:
@@ -141,10 +146,25 @@ def _time_attention(name: str, device: torch.device, dtype: torch.dtype) -> Find
     for backward, backend in itertools.product((False, True), CHOOSERS):
         with as_stock_would(device):
             speedup = measure_passes(shape, dtype, "sdpa", Stopwatch(device, 0.02), backward, backend)["speedup"]
-            q, k, v = (x.requires_grad_(backward) for x in shape.draw(device, dtype)[:3])
-            served = explain(q, k, v, backend=backend).backend
-        timings.append({"backward": backward, "backend": backend, "served_by": served, "speedup": speedup})
+            timings.append(_served(shape, device, dtype, backward, backend) | {"speedup": speedup})
     return {"timings": timings, "verdict": "ok"}
+
+
+def _time_slowed(name: str, device: torch.device, dtype: torch.dtype) -> Finding:
+    """As shares of the peak. That is shown and not judged, since a busy GPU lowers it through no fault of ours."""
+    shape, timings, peak = SHAPES[name], [], measure_peak(Stopwatch(device, 0.02))
+    for backward, passes in (False, "forward"), (True, "both"):
+        with as_stock_would(device):
+            figures = measure_passes(shape, dtype, "sdpa", Stopwatch(device, 0.02, peak), backward)
+            share = figures["shares"][passes] if "shares" in figures else None  # Not every backend is slowed.
+            timings.append(_served(shape, device, dtype, backward, "auto") | {"share": share})
+    return {"peak": peak._asdict(), "timings": timings, "verdict": "ok"}
+
+
+def _served(shape: Shape, device: torch.device, dtype: torch.dtype, backward: bool, backend: str) -> Finding:
+    q, k, v = (x.requires_grad_(backward) for x in shape.draw(device, dtype)[:3])
+    served = explain(q, k, v, backend=backend)
+    return {"backward": backward, "backend": backend, "served_by": served.backend, "accumulation": served.accumulation}
 
 
 def _check_model(name: str, device: torch.device, dtype: torch.dtype) -> Finding:
@@ -177,10 +197,11 @@ def _text(report: dict[str, Any]) -> str:
     for backend, reasons in report["refusals"].items():
         lines.append(f"{backend:8} {'refuses: ' + '; '.join(reasons) if reasons else 'available'}")
     for key, title in (("attention", "error against float64"), ("models", "patched, against stock")):
-        lines += ["", f"{title:37} {'output':>8} {'gradients':>9}"]
+        lines += ["", f"{title:37} {'accumulation' * (key == 'attention'):15} {'output':>8} {'gradients':>9}"]
         for finding in report[key]:
             output, gradients = (_figure(finding.get(error)) for error in ("output_error", "gradient_error"))
-            label = f"{finding['name']:19} {finding['dtype']:9} {finding.get('backend', ''):7}"
+            accumulation = "/".join(dict.fromkeys(finding.get("accumulation", {}).values()))
+            label = f"{finding['name']:19} {finding['dtype']:9} {finding.get('backend', ''):7} {accumulation:15}"
             lines.append(f"{label} {output:>8} {gradients:>9}  {finding['verdict']}")
     lines += ["", *_speed_lines(report["speed"]), "", report["serving"]]
     lines += [*(f"SET ASIDE: {failure}" for failure in report["set_aside"])]
@@ -190,7 +211,10 @@ def _text(report: dict[str, Any]) -> str:
 
 
 def _speed_lines(findings: list[Finding]) -> Iterator[str]:
-    yield "{:42}{:16}{}".format("speed, as a multiple of stock's", *CHOOSERS)
+    if peaks := [Peak(**finding["peak"]) for finding in findings if "peak" in finding]:
+        yield f"speed, as a share of the slowed float32 peak ({peaks[0]})"
+    else:
+        yield "{:42}{:36}{}".format("speed, as a multiple of stock's", *CHOOSERS)
     for finding in findings:
         label = f"{finding['name']:19} {finding['dtype']:9}"
         if "timings" not in finding:
@@ -198,8 +222,14 @@ def _speed_lines(findings: list[Finding]) -> Iterator[str]:
             continue
         for backward, passes in enumerate(("forward", "both passes")):
             timings = (timing for timing in finding["timings"] if timing["backward"] == backward)
-            cells = (f"{timing['speedup']:.2f}x {served_by([timing['served_by']]):10}" for timing in timings)
-            yield f"{label} {passes:12}{''.join(cells)}".rstrip()
+            yield f"{label} {passes:12}{''.join(f'{_speed(timing):36}' for timing in timings)}".rstrip()
+
+
+def _speed(timing: Finding) -> str:
+    served = served_by([timing["served_by"]]) + ", float16 accumulation" * (timing["accumulation"] == "float16")
+    if "speedup" in timing:
+        return f"{timing['speedup']:.2f}x {served}"
+    return f"{served} is not slowed" if timing["share"] is None else f"{timing['share']:.2f} {served}"
 
 
 def _figure(error: float | None) -> str:

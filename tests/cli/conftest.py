@@ -7,6 +7,11 @@ import torch
 from attnproc.cli.bench import timing
 from attnproc.cli.models import MODELS
 from attnproc.cli.shapes import SHAPES
+from attnproc_kernels.runtime import cards
+
+beside_stock = pytest.mark.skipif(
+    torch.cuda.is_available() and cards.is_slowed(torch.device("cuda")), reason="a slowed card times nothing of stock's"
+)
 
 
 @pytest.fixture

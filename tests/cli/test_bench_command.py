@@ -13,7 +13,9 @@ from attnproc.cli.bench.results import Results
 from attnproc.cli.models import MODELS
 from attnproc.cli.shapes import SHAPES
 from attnproc.runtime import autotune
+from tests.cli.conftest import beside_stock
 
+pytestmark = beside_stock
 QUICK = ["--seconds", "0.001"]
 
 

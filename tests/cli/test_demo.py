@@ -1,4 +1,5 @@
 import re
+from types import SimpleNamespace
 
 import diffusers
 import numpy as np
@@ -42,7 +43,7 @@ def halves(path):
 
 def assert_same_pictures(printed, path):
     assert float(re.search(r"largest difference +(\S+),", printed)[1]) < 1e-3
-    assert re.search(r"stock +[\d.]+ s\nattnproc +[\d.]+ s", printed)
+    assert bool(re.search(r"stock +[\d.]+ s\nattnproc +[\d.]+ s", printed)) != demo.cards.is_slowed(demo.best_device())
     assert re.search(r"backend +(chunked|triton)", printed)
     stock, patched = halves(path)
     assert stock.std() > 1 and np.abs(stock - patched).max() <= 1
@@ -96,6 +97,13 @@ def test_bad_arguments_are_named(unconditional, capsys, tmp_path, arguments, cau
     with pytest.raises(SystemExit, match="2"):
         main(["demo", "--model", unconditional, *arguments])
     assert cause in capsys.readouterr().err and not list(tmp_path.iterdir())
+
+
+def test_a_slowed_card_shows_no_times(unconditional, monkeypatch, capsys):
+    monkeypatch.setattr(demo, "cards", SimpleNamespace(is_slowed=lambda device: True))
+    assert main(["demo", "--model", unconditional, "--steps", "2"]) == 0
+    printed = capsys.readouterr().out
+    assert "left out: only attnproc's kernels are slowed" in printed and not re.search(r"\d s$", printed, re.MULTILINE)
 
 
 def test_a_tolerance_is_reported(unconditional, capsys, tolerances):

@@ -1,5 +1,6 @@
 import json
 import re
+from dataclasses import replace
 
 import pytest
 import torch
@@ -7,6 +8,7 @@ import torch
 import attnproc
 from attnproc import dispatch
 from attnproc.cli import doctor, main
+from tests.cli.conftest import beside_stock
 
 
 @pytest.fixture(autouse=True)
@@ -21,6 +23,7 @@ def brief(monkeypatch):
         monkeypatch.setattr(doctor, name, ())
 
 
+@beside_stock
 def test_a_healthy_machine_passes_with_a_short_report(capsys):
     assert main(["doctor"]) == 0
     lines = capsys.readouterr().out.splitlines()
@@ -30,7 +33,8 @@ def test_a_healthy_machine_passes_with_a_short_report(capsys):
         *doctor.CHECKED_SHAPES,
         *doctor.CHECKED_MODELS,
     ]
-    speeds = [line for line in lines if re.search(r"(forward|both passes) +\d+\.\d\dx \w+ +\d+\.\d\dx \w+", line)]
+    speed = r" +\d+\.\d\dx \w+(, float16 accumulation)?"
+    speeds = [line for line in lines if re.search(f"(forward|both passes){speed * 2}", line)]
     assert len(speeds) == (4 if torch.cuda.is_available() else 2)
     assert all(line.endswith("torch (not ours)") for line in speeds if "torch" in line)
     assert lines[-2].startswith(f"backend on {doctor.best_device().type}")
@@ -54,6 +58,34 @@ def test_json_gives_each_backends_reasons(brief, capsys):
 def test_rounding_is_not_taken_for_a_fault(brief, monkeypatch, dtype):
     monkeypatch.setattr(doctor, "CHECKED_MODELS", ("cogvideox",))
     assert main(["doctor", "--dtype", dtype]) == 0
+
+
+@pytest.mark.parametrize(("error", "status"), [(4.5e-4, 0), (1.1e-3, 1)])
+def test_float16_accumulation_has_room_within_the_limit(brief, monkeypatch, error, status):
+    def attention(q, k, v, mask):
+        return attnproc.attention(q.float(), k.float(), v.float()) * (1 + error)
+
+    monkeypatch.setattr(doctor, "attention", attention)
+    assert main(["doctor", "--dtype", "fp16"]) == status
+
+
+@beside_stock
+def test_the_accumulation_is_named(tiny, brief, monkeypatch, capsys):
+    def explain(q, *others, **options):
+        accumulation = "float16" if q.shape[-1] == 64 and not q.requires_grad else "float32"
+        return replace(attnproc.explain(q, *others, **options), accumulation=accumulation)
+
+    monkeypatch.setattr(doctor, "explain", explain)
+    for name in "TIMED_ON_A_GPU", "TIMED_ELSEWHERE":
+        monkeypatch.setattr(doctor, name, ("sdxl-cross",))
+    assert main(["doctor"]) == 0
+    lines = capsys.readouterr().out.splitlines()
+    assert [line.split()[3] for line in lines if line.endswith("  ok")] == ["float16/float32", "float32"]
+    assert [line.split()[2] for line in lines if "float16 accumulation" in line] == ["forward"]
+    assert main(["doctor", "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert report["attention"][0]["accumulation"] == {"inference": "float16", "training": "float32"}
+    assert [timing["accumulation"] for timing in report["speed"][0]["timings"]] == ["float16"] * 2 + ["float32"] * 2
 
 
 def loses_a_key(q, k, v, mask):

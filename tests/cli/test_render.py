@@ -65,6 +65,26 @@ def test_an_emulated_card_stays_out_of_the_real_cards_training_table(save):
     assert TABLES["training-sm75"]().splitlines()[2:] == ["| sd3-joint | 1.10× | flash | 128/256 |"]
 
 
+def test_a_slowed_card_has_shares_by_pass_and_triton_and_its_worst_error(save):
+    def record(error, **shares):
+        return {"shares": shares, "theirs": {"error": 2e-4}, "ours": {"error": error}}
+
+    flux, sdxl = Case("forward", "flux-joint", "bf16", "sdpa"), Case("forward", "sdxl-self-4096", "fp16", "sdpa")
+    trained = flux._replace(section="backward")
+    older = {flux: record(1e-4, forward=1.2), trained: record(3e-4, forward=1.1, backward=0.95, both=0.99)}
+    newer = {flux: record(1.5e-4, forward=1.25), trained: {"failed": "out of memory"}, sdxl: record(3e-4, forward=1.1)}
+    save("geforce/3.9.0", older, triton="3.9.0")
+    save("geforce/3.10.0", newer, triton="3.10.0")
+    save("geforce/3.9.0-tolerance", {flux: record(1e-3, forward=1.8)}, triton="3.9.0", tolerance="0.05")
+    header, _, *rows = TABLES["geforce"]().splitlines()
+    assert header.startswith("| Name | Forward, 3.9.0 | Forward, 3.10.0 | Backward, 3.9.0 | Backward, 3.10.0 | Error")
+    assert rows == [
+        "| sdxl-self-4096, fp16 | – | 1.10 | – | – | 1.50× / – |",
+        "| flux-joint | 1.20 | 1.25 | 0.95 | failed | 0.75× / 1.50× |",
+        "| flux-joint, tolerance 0.05 | 1.80 | – | – | – | 5.00× / – |",
+    ]
+
+
 def test_records_that_are_older_than_the_kernels_are_named(save):
     old, new = {"kernels_digest": "0"}, provenance()
     save("c", {FLUX: new})
@@ -85,7 +105,8 @@ def test_bars_start_at_zero_and_leave_other_resolutions_out():
 
 def test_every_table_has_one_place_on_a_page():
     pages = "".join(page.read_text(encoding="utf-8") for page in render.PAGES)
-    assert sorted(match[2] for match in render.MARKED.finditer(pages)) == sorted(TABLES)
+    wanted = [name for name in TABLES if name != "geforce" or any(tables.FOLDER.glob("geforce/*.json"))]
+    assert sorted(match[2] for match in render.MARKED.finditer(pages)) == sorted(wanted)
 
 
 def test_the_published_figures_are_the_measured_ones():

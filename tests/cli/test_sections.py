@@ -24,6 +24,7 @@ from benchmarks import profiles, real_inputs, small_wan, tolerance, training_exa
 from benchmarks.clips import Clip
 from benchmarks.denoisers.masks import Mask
 from benchmarks.sections import SECTIONS
+from tests.cli.conftest import beside_stock
 
 CPU = torch.device("cpu")
 TINY = Shape(1, 2, 70, 70, 16)
@@ -48,6 +49,7 @@ def measure(monkeypatch):
     real_inputs.layers_as_heads.cache_clear()
 
 
+@beside_stock
 def test_the_command_is_bench_with_more_sections(monkeypatch, capsys):
     assert plan.SECTIONS.keys().isdisjoint(SECTIONS)
     for name in SECTIONS:

@@ -5,15 +5,16 @@ import sys
 import time
 import traceback
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 from tqdm import tqdm
 
 from attnproc import dispatch
-from attnproc.cli.bench import kernels, steps
+from attnproc.cli.bench import kernels, shares, steps
 from attnproc.cli.bench.plan import ON_ANY_DEVICE, SECTIONS, WITH_TOLERANCE, Case, select
-from attnproc.cli.bench.results import HEADER, Record, Results, provenance, row
+from attnproc.cli.bench.results import HEADER, SHARES_HEADER, Record, Results, provenance, row
 from attnproc.cli.bench.timing import Stopwatch
 from attnproc.cli.common import (
     DTYPES,
@@ -26,6 +27,7 @@ from attnproc.cli.common import (
     tolerance,
     versions,
 )
+from attnproc_kernels.runtime import cards
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -73,7 +75,12 @@ def run(args: argparse.Namespace) -> int:
         usual = [*WITH_TOLERANCE] if args.full else ["forward", "step"]
         if exact := [name for name in args.sections if name in SECTIONS and name not in WITH_TOLERANCE]:
             raise UsageError(f"--tolerance is for {', '.join(WITH_TOLERANCE)}, and not for {', '.join(exact)}")
+    if slowed := cards.is_slowed(device):
+        _refuse_comparisons(args.sections, args.against)
+        usual = [name for name in usual if SECTIONS[name].has_shares]
     cases = select(args.sections or usual, args.only, args.dtype, args.against, args.full)
+    if slowed:  # --full adds rivals. SDPA stays for its error and its memory.
+        cases = [case for case in cases if case.against == "sdpa"]
     if args.list:
         for case in cases:
             print(*case, f"({SECTIONS[case.section].workloads[case.name]})")
@@ -81,6 +88,9 @@ def run(args: argparse.Namespace) -> int:
     if device.type != "cuda" and any(case.section not in ON_ANY_DEVICE for case in cases):
         raise UsageError("torch sees no CUDA or ROCm GPU, and only the cpu and fastest sections run without one")
 
+    watch = Stopwatch(device, args.seconds)
+    if slowed:
+        watch = replace(watch, peak=shares.checked(shares.measure_peak(watch)))
     # Beside the versions, so that no file mixes tolerances.
     results = Results(hardware(device), versions() | ({"tolerance": str(args.tolerance)} if args.tolerance else {}))
     if args.json:
@@ -89,14 +99,23 @@ def run(args: argparse.Namespace) -> int:
         results.write(args.json)  # a path that cannot be written should fail now, not after the first measurement
     if args.resume:
         cases = [case for case in cases if not results.is_settled(case)]
-    return measure_all(cases, Stopwatch(device, args.seconds), results, args.json, args.tolerance)
+    return measure_all(cases, watch, results, args.json, args.tolerance)
+
+
+def _refuse_comparisons(sections: Sequence[str], rivals: Sequence[str]) -> None:
+    able = [name for name, section in SECTIONS.items() if section.has_shares]
+    if unable := [name for name in sections if name in SECTIONS and name not in able]:
+        cure = f"Shares of the peak are for {', '.join(able)}, and not for {', '.join(unable)}"
+        raise UsageError(f"{shares.NO_COMPARISON}. {cure}.")
+    if set(rivals) - {"sdpa"}:
+        raise UsageError(f"{shares.NO_COMPARISON}. Leave out --against.")
 
 
 def measure_all(
     cases: Sequence[Case], watch: Stopwatch, results: Results, path: Path | None, tolerance: float = 0.0
 ) -> int:
     print(results.hardware, *(f"{name} {version}" for name, version in results.versions.items()), sep=", ")
-    print(HEADER, flush=True)
+    print(f"The slowed float32 peak is {watch.peak}.\n{SHARES_HEADER}" if watch.peak else HEADER, flush=True)
     failures = 0
     with tqdm(cases, unit="case", leave=False, disable=None) as progress:
         for case in progress:

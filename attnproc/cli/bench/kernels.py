@@ -11,11 +11,12 @@ from torch import Tensor
 from torch.nn.attention import flex_attention, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
+from attnproc.cli.bench import shares
 from attnproc.cli.bench.peers import PEERS, Absent, Peer
 from attnproc.cli.bench.timing import Call, Stopwatch
 from attnproc.cli.common import SDPA_BACKENDS, one_line
 from attnproc.cli.shapes import Inputs, Shape, exact_head, head_error
-from attnproc.ops.attention.function import attention
+from attnproc.ops.attention.function import attention, explain
 from attnproc.runtime import torch_private
 
 Attend = Callable[..., Any]
@@ -33,7 +34,7 @@ def measure_passes(
     backend: str = "auto",
     tolerance: float = 0.0,
 ) -> dict[str, Any]:
-    """The forward pass, or both passes, beside one of torch's kernels or a peer."""
+    """The forward pass, or both passes, beside one of torch's kernels or a peer. A slowed card times only ours."""
     inputs = shape.draw(watch.device, dtype)
     peer = PEERS.get(against)
     if peer and (refusal := peer.refusal(inputs, backward)):
@@ -43,9 +44,14 @@ def measure_passes(
     except Absent as absence:
         return {"refused": str(absence), "absent": True}
 
-    def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = inputs.mask) -> Tensor:
-        return attention(q, k, v, mask=mask, causal=shape.causal, backend=backend, tolerance=tolerance)
+    options: dict[str, Any] = {"causal": shape.causal, "backend": backend, "tolerance": tolerance}
 
+    def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = inputs.mask) -> Tensor:
+        return attention(q, k, v, mask=mask, **options)
+
+    served = explain(*(x.detach().requires_grad_(backward) for x in inputs[:3]), mask=inputs.mask, **options)
+    if watch.peak and served.backend in ("torch", "chunked"):
+        return {"refused": f"the {served.backend} backend serves this call, and is not slowed"}
     ours, exact = passes(attend, inputs, backward), exact_head(inputs, backward, shape.causal)
     try:
         their_error = head_error(theirs(), exact)
@@ -58,7 +64,11 @@ def measure_passes(
         raise ArithmeticError("attnproc's result is not finite")
 
     memory = watch.peak_memory(theirs), watch.peak_memory(ours)
-    if peer and not peer.capturable:
+    if watch.peak and backward:
+        result = shares.of_peak(shape, watch, lambda: attend(*_leaves(inputs)), ours)
+    elif watch.peak:
+        result = shares.of_peak(shape, watch, ours)
+    elif peer and not peer.capturable:
         result = watch.compare(theirs, ours)
         result["graphed"] = False
     else:
@@ -70,7 +80,7 @@ def measure_passes(
         result["theirs"]["kernel"] = torch_private.default_sdpa_kernel(q, k, v, inputs.mask)
     if peer:
         result["theirs"]["version"] = peer.version()
-    return result | {"flops": shape.flops(backward)}
+    return result | {"flops": shape.flops(backward), "accumulation": served.accumulation}
 
 
 def measure_mask(shape: Shape, dtype: torch.dtype, against: str, watch: Stopwatch) -> dict[str, Any]:
@@ -105,13 +115,16 @@ def passes(attend: Attend, inputs: Inputs, backward: bool) -> Call:
         return [attend(inputs.q, inputs.k, inputs.v)]
 
     def forward_and_backward() -> Sequence[Tensor]:
-        # New leaves each time: old ones would tie the backward pass to a stream outside the captured graph.
-        leaves = [x.detach().requires_grad_() for x in inputs[:3]]
-        if inputs.mask is not None and inputs.mask.requires_grad:
-            leaves.append(inputs.mask.detach().requires_grad_())
+        leaves = _leaves(inputs)
         return torch.autograd.grad(attend(*leaves), leaves, inputs.d_out)[:3]
 
     return forward_and_backward if backward else forward
+
+
+def _leaves(inputs: Inputs) -> list[Tensor]:
+    """New ones for each call: old ones would tie the backward pass to a stream outside the captured graph."""
+    learned = [inputs.mask] if inputs.mask is not None and inputs.mask.requires_grad else []
+    return [x.detach().requires_grad_() for x in (*inputs[:3], *learned)]
 
 
 def heads_last(attend: Attend) -> Attend:

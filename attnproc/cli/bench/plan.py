@@ -31,6 +31,7 @@ class Section:
     workloads: Mapping[str, Any]  # shapes or models, by name
     usual: Sequence[str]  # the workloads that are measured when none is named, but the large ones only by --full
     rivals: Sequence[str]  # the first is the default
+    has_shares: bool = False  # whether it can report shares of a slowed card's peak
 
 
 _forward = partial(kernels.measure_passes, backward=False)
@@ -46,8 +47,10 @@ _TRAINED = ["sdxl", "flux", "flux-full", "cogvideox"]
 
 # A checkout's `python -m benchmarks` adds its own.
 SECTIONS = {
-    "forward": Section("the forward kernel", _forward, SHAPES, [*SHAPES], kernels.RIVALS),
-    "backward": Section("the forward and backward kernels", _backward, SHAPES, [*SHAPES], _TRAINING_RIVALS),
+    "forward": Section("the forward kernel", _forward, SHAPES, [*SHAPES], kernels.RIVALS, has_shares=True),
+    "backward": Section(
+        "the forward and backward kernels", _backward, SHAPES, [*SHAPES], _TRAINING_RIVALS, has_shares=True
+    ),
     "mask": Section("what a key-padding mask costs", kernels.measure_mask, SHAPES, _MASK_SHAPES, ["unmasked"]),
     "host": Section("the host time of a warm call", kernels.measure_host, SHAPES, _UNET_SHAPES, ["sdpa"]),
     "cpu": Section("chunked math on the CPU", kernels.measure_cpu, SHAPES, _CPU_SHAPES, ["sdpa"]),

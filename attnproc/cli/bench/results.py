@@ -112,12 +112,27 @@ _FIGURES = "{:>7} {:>6} {:>19} {:>13} {:>13} {:>17}  {}"
 HEADER = "Pairs read theirs / ours.\n" + (_CASE + _FIGURES).format(
     *Case._fields, "speedup", "spread", "time", "TFLOP/s", "peak MiB", "error", "backend"
 )
+_SHARES = "{:>7} {:>8} {:>5} {:>6} {:>9} {:>13} {:>17}  {:<12} {}"
+_PASSES = ("forward", "backward", "both")
+SHARES_HEADER = "Each pass has its share of that peak. Pairs read theirs / ours.\n" + (_CASE + _SHARES).format(
+    *Case._fields, *_PASSES, "spread", "time", "peak MiB", "error", "accumulation", "backend"
+)
 
 
 def row(case: Case, record: Record) -> str:
     for outcome in ("failed", "refused"):
         if outcome in record:
             return _CASE.format(*case) + f"{outcome}: {record[outcome]}"
+    if "shares" in record:
+        return _CASE.format(*case) + _SHARES.format(
+            *(f"{record['shares'][name]:.2f}" if name in record["shares"] else "" for name in _PASSES),
+            f"{record['ours']['spread']:.1%}",
+            duration(record["ours"]["seconds"]),
+            both(record, "memory", mebibytes),
+            both(record, "error", "{:.1e}".format),
+            record["accumulation"],
+            served_by(record["backends"]),
+        )
     return _CASE.format(*case) + _FIGURES.format(
         f"{record['speedup']:.2f}x" if "speedup" in record else "",
         f"{record['spread']:.1%}" if "spread" in record else "",

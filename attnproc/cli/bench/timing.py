@@ -5,7 +5,7 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -24,19 +24,32 @@ def spread(repeats: Sequence[float]) -> float:
     return (max(repeats) - min(repeats)) / statistics.median(repeats)
 
 
+def typical(times: Sequence[float]) -> dict[str, float]:
+    return {"seconds": statistics.median(times), "spread": spread(times)}
+
+
 def summarise(theirs: Sequence[float], ours: Sequence[float]) -> dict[str, Any]:
     """Each side's median time and the median of their ratios, each with its spread."""
     ratios = [their_time / our_time for their_time, our_time in zip(theirs, ours, strict=True)]
-    return {"speedup": statistics.median(ratios), "spread": spread(ratios)} | {
-        side: {"seconds": statistics.median(times), "spread": spread(times)}
-        for side, times in (("theirs", theirs), ("ours", ours))
-    }
+    sides = {"theirs": typical(theirs), "ours": typical(ours)}
+    return {"speedup": statistics.median(ratios), "spread": spread(ratios), **sides}
+
+
+class Peak(NamedTuple):
+    """The tensor rate of a slowed card, with float32 accumulation."""
+
+    flops_a_second: float  # of the whole card
+    flops_a_clock: float  # of one multiprocessor
+
+    def __str__(self) -> str:
+        return f"{self.flops_a_second / 1e12:.1f} TFLOP/s, or {self.flops_a_clock:.0f} FLOP a clock and multiprocessor"
 
 
 @dataclass(frozen=True)
 class Stopwatch:
     device: torch.device
     seconds: float  # what one side gets in one round
+    peak: Peak | None = None  # On a slowed card, our kernels are set against this, and nobody else's are timed.
 
     def seconds_per_call(self, call: Call, calls: int) -> float:
         synchronize(self.device)
@@ -59,10 +72,14 @@ class Stopwatch:
 
     def compare(self, theirs: Call, ours: Call, *, host: bool = False) -> dict[str, Any]:
         """Both must have been called before."""
+        return summarise(*self.alternate(theirs, ours, host=host))
+
+    def alternate(self, *sides: Call, host: bool = False) -> list[Sequence[float]]:
+        """For each warm callable, the seconds that a call took in each round."""
         clock = self.host_seconds_per_call if host else self.seconds_per_call
-        counted = [(call, max(2, int(self.seconds / self.seconds_per_call(call, 2)))) for call in (theirs, ours)]
+        counted = [(call, max(2, int(self.seconds / self.seconds_per_call(call, 2)))) for call in sides]
         rounds = [[clock(call, calls) for call, calls in counted] for _ in range(ROUNDS)][HEATING_ROUNDS:]
-        return summarise(*zip(*rounds, strict=True))
+        return [*zip(*rounds, strict=True)]
 
     def graphed(self, call: Call) -> Call:
         """A warm call as the replay of a CUDA graph, which leaves host time out."""
