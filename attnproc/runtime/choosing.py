@@ -48,6 +48,11 @@ class Backend(Generic[CallT]):
     refusals: Callable[[CallT], Iterable[str]]  # From facts that are known before anything compiles.
     kernels: Callable[..., Any]  # Imports and compiles them, given the variant.
     variant: Callable[[CallT], tuple[Hashable, ...]] = lambda call: (call,)  # All that decides which code runs.
+    accumulation: str = "float32"  # As in `Explanation`.
+
+
+def _label(backend: str, accumulation: str) -> str:
+    return backend if accumulation == "float32" else f"{backend} with {accumulation} accumulation"
 
 
 class BackendRefused(RuntimeError):
@@ -66,7 +71,7 @@ class Explanation:
     accumulation: str = "float32"  # Of a tile's P V, dV, dK and dQ. Tiles always add up in float32.
 
     def __str__(self) -> str:
-        lines = [f"backend: {self.backend}" + ", with float16 accumulation" * (self.accumulation == "float16")]
+        lines = [f"backend: {_label(self.backend, self.accumulation)}"]
         for name, reasons in self.refusals.items():
             lead = "exact, with no use of the tolerance" if name == "tolerance" else f"  not {name}"
             lines += [f"{lead}: {reason}" for reason in reasons]
@@ -92,14 +97,15 @@ def first_able(
         if not reasons:
             kernels, cause = _vetted(backend, call, probe, warn)
             if cause is None:
-                return Choice(Explanation(backend.name, refusals), kernels)
+                return Choice(Explanation(backend.name, refusals, accumulation=backend.accumulation), kernels)
             reasons = (cause,)
-        refusals[backend.name] = reasons
+        refusals[_label(backend.name, backend.accumulation)] = reasons
     return Choice(Explanation("chunked", refusals), None)
 
 
-def insist_on(backend: Backend[CallT], call: CallT, probe: Probe[CallT]) -> Choice:
-    choice = first_able([backend], call, probe, warn=False)
+def insist_on(ways: Sequence[Backend[CallT]], call: CallT, probe: Probe[CallT]) -> Choice:
+    """The first able one of a single backend's `ways`."""
+    choice, backend = first_able(ways, call, probe, warn=False), ways[-1]
     if choice.kernels is None:
         reasons = "".join(f"\n  {reason}" for reason in choice.explanation.refusals[backend.name])
         raise BackendRefused(f'backend="{backend.name}" cannot serve this call ({call}):{reasons}')
@@ -127,7 +133,8 @@ def _vetted(backend: Backend[CallT], call: CallT, probe: Probe[CallT], warn: boo
         probe(kernels, call)
         _kernels[key] = kernels
 
-    cause = selfcheck.vet(key, f"the {backend.name} kernel for {call}", call.device, compile_and_probe, warn)
+    what = f"the {_label(f'{backend.name} kernel', backend.accumulation)} for {call}"
+    cause = selfcheck.vet(key, what, call.device, compile_and_probe, warn)
     return _kernels.get(key), cause
 
 

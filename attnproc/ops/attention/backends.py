@@ -138,12 +138,29 @@ def _kernels(problem: Problem, device: torch.device, *chosen: tuple[Any, ...]) -
 BACKENDS = {name: Backend(name, entry.refusals, _kernels, partial(_variant, name)) for name, entry in FORWARD.items()}
 
 
+def _float16_kernels(problem: Problem, device: torch.device, *chosen: tuple[Any, ...]) -> Kernels:
+    kernels = _kernels(problem, device, *chosen)
+    probe.check_rounding(kernels, device)
+    return kernels
+
+
+def _accumulations(backend: Backend[Call], call: Call) -> list[Backend[Call]]:
+    """Float16 accumulation first, where it gains. If it fails its self-check, the same kernels serve in float32."""
+    if not cards.is_geforce(call.device) or any(backend.refusals(call)):
+        return [backend]
+    usual = backend.variant(call)
+    if ("mma",) not in usual or not mma_tuning.gains_in_float16(call.problem, call.q_shape[1], call.v_shape[1]):
+        return [backend]
+    variant = tuple(("mma", "float16") if part == ("mma",) else part for part in usual)
+    return [replace(backend, kernels=_float16_kernels, variant=lambda _: variant, accumulation="float16"), backend]
+
+
 def _automatic(call: Call) -> list[Backend[Call]]:
     """Where only the portable forward kernel serves, or it is the faster, another family's backward may still be."""
     (*backends, portable), first = BACKENDS.values(), next(iter(BACKWARD))
     if call.problem.training and backward_entry(first, call) is not BACKWARD[portable.name]:
         backends.append(replace(portable, variant=partial(_variant, portable.name, backward_from=first)))
-    return [*backends, portable]
+    return [way for backend in (*backends, portable) for way in _accumulations(backend, call)]
 
 
 def is_tuned(device: torch.device) -> bool:
@@ -189,4 +206,4 @@ def _exact(call: Call, name: str) -> Choice:
         return choosing.first_able(_automatic(call), call, probe.check, passed_over)
     if name == "torch":
         return fastest.choose(call, None)
-    return choosing.insist_on(BACKENDS[name], call, probe.check)
+    return choosing.insist_on(_accumulations(BACKENDS[name], call), call, probe.check)

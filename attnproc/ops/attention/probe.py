@@ -1,34 +1,69 @@
 """Attention's part of the self-check."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
 from attnproc.ops.attention import reference, sample
 from attnproc.ops.attention.arguments import Call, Options
-from attnproc.runtime.selfcheck import compare, generator
+from attnproc.runtime.selfcheck import Disagreement, compare, generator
 from attnproc_kernels.attention.problem import FEW_KEYS, WORKSPACE, Kernels, Problem
+
+# The error that float16 accumulation may have, as a multiple of float32 accumulation's.
+FLOAT16_ACCUMULATION_ERRORS = {torch.float16: 1.5, torch.bfloat16: 1.25}
+
+_Input = tuple[Tensor, Tensor, Tensor, Tensor, Tensor | None]
+"""q, k, v, dO and the mask"""
 
 
 def check(kernels: Kernels, call: Call, square: bool = False) -> None:
     """Compare with chunked math. That runs on the CPU, where a fault of the GPU's software cannot reach it."""
-    problem, device, scale = call.problem, call.device, call.problem.sample_scale
-    q, k, v, d_out, mask = _awkward_input(problem, scale, device.type == "cpu", square)
+    problem, on_cpu = call.problem, call.device.type == "cpu"
+    given = _awkward_input(problem, problem.sample_scale, on_cpu, square)
+    # With no workspace this input takes the paths of a long call, which carries its sums between launches.
+    for name, result, expected in _results(kernels, problem, given, call.device, (0,) if on_cpu else (0, WORKSPACE)):
+        compare(name, result, expected, problem.dtype)
+
+
+def check_rounding(kernels: Kernels, device: torch.device) -> None:
+    """Hold float16 accumulation to its error bound, which tensor cores that truncate their sums would break.
+
+    The input is noise, so that no block falls back to float32, and so that the errors are known: with float32
+    accumulation they are two roundings, of P or dS and of the result.
+    """
+    problem, random = kernels.problem, generator()
+    *like, mask = _awkward_input(problem, problem.sample_scale, False, False)
+    q, k, v, d_out = (torch.empty_like(x).normal_(generator=random) for x in like)
+    q *= problem.dim**-0.5 / abs(problem.sample_scale)
+    q, k, v, d_out = (x.to(problem.dtype).float() for x in (q, k, v, d_out))
+    bound = FLOAT16_ACCUMULATION_ERRORS[problem.dtype]
+    for name, result, expected in _results(kernels, problem, (q, k, v, d_out, mask), device, (WORKSPACE,)):
+        error, rounding = ((x.cpu().float() - expected).norm() for x in (result, expected.to(problem.dtype)))
+        if not error <= bound * 2**0.5 * rounding:
+            raise Disagreement(f"its {name} has more than {bound} times the error of float32 accumulation")
+
+
+def _results(
+    kernels: Kernels, problem: Problem, given: _Input, device: torch.device, workspaces: tuple[int, ...]
+) -> Iterator[tuple[str, Tensor, Tensor]]:
+    """(a name, the kernels' result, chunked math's)"""
+    (q, k, v, d_out, mask), scale = given, problem.sample_scale
     q_there, k_there, v_there, d_out_there = (x.to(device, problem.dtype) for x in (q, k, v, d_out))
     inputs = (q_there, k_there, v_there, mask if mask is None else mask.to(device))
     options = Options(problem.causal, scale, training=problem.training, mask_grad=problem.mask_grad)
 
     out, stats = kernels.bind_forward(*inputs, scale)(*inputs)
     expected, expected_stats = reference.forward(q, k, v, mask, None, options)
-    compare("output", out, expected, problem.dtype)
+    yield "output", out, expected
     if stats is not None and expected_stats is not None:
         exact = reference.backward(d_out, q, k, v, mask, out.cpu().float(), expected_stats, None, options)
-        # With no workspace this input takes the paths of a long call, which carries its sums between launches.
-        for workspace in (0,) if device.type == "cpu" else (0, WORKSPACE):
+        for workspace in workspaces:
             backward = kernels.bind_backward(d_out_there, *inputs, scale, workspace)
             gradients = backward(d_out_there, *inputs, out, stats)
             for name, gradient, wanted in zip(sample.GRADIENTS, gradients, exact, strict=True):
                 if gradient is not None and wanted is not None:
-                    compare(name, gradient, wanted.float(), problem.dtype)
+                    yield name, gradient, wanted.float()
 
 
 def check_at_size(kernels: Kernels, call: Call) -> None:
@@ -40,9 +75,7 @@ def check_at_size(kernels: Kernels, call: Call) -> None:
         compare(name, result, expected[name].cpu().float(), call.problem.dtype)
 
 
-def _awkward_input(
-    problem: Problem, scale: float, small: bool, square: bool
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor | None]:
+def _awkward_input(problem: Problem, scale: float, small: bool, square: bool) -> _Input:
     """Ragged tiles, grouped heads, each kind of mask tile and huge scores, as float32 values that `dtype` holds."""
     # The interpreter takes milliseconds a tile. On a GPU, 645 keys go once around the longest pipeline.
     batch, queries, keys = (1, 19, FEW_KEYS + 3) if small else (2, 197, 645 if problem.dim <= 128 else 165)

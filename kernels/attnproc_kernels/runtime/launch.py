@@ -60,7 +60,6 @@ class Card:
     shared_memory: int
     multiprocessors: int
     device: int | None = None  # for CUDA's driver, where the card is at hand
-    geforce: bool = False  # as in `cards.is_geforce`
 
     @staticmethod
     @functools.cache
@@ -77,8 +76,7 @@ class Card:
             target, shared = GPUTarget("cuda", 10 * gpu.major + gpu.minor, 32), gpu.shared_memory_per_block_optin
         if not targets.is_compilable(target):
             raise DoesNotFit(f"needs a Triton that compiles for {targets.name_of(target)}, unlike {triton.__version__}")
-        index = None if torch.version.hip else device.index
-        return Card(target, shared, gpu.multi_processor_count, index, cards.is_geforce(device))
+        return Card(target, shared, gpu.multi_processor_count, None if torch.version.hip else device.index)
 
 
 @dataclass(frozen=True)

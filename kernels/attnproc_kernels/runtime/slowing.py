@@ -12,7 +12,14 @@ FLOAT32_RATE = 512
 
 # How many products each one becomes, in rotation, by the type of its accumulator.
 _REPEATS = {"f32": (5,), "f16": (2, 3), "s32": (2, 3)}
-_MMA = re.compile(r"(mma\.sync\.aligned\.m16n8k\d+\.row\.col\.(?:satfinite\.)?(\w+)\.\S+)\s*(\{.*?\})[^;]*;")
+_MMA = re.compile(r"(mma\.sync\.aligned\.m16n8k\d+\.row\.col\.(?:satfinite\.)?(\w+)\.\S+)\s*(\{.*?\}),\s*(\{.*?\})[^;]*;")
+_BODY = re.compile(r"\.entry[^{]*\{")
+# Grids have one axis. A zero that the assembler could see, it would make anew for most products, which takes time.
+_ZEROS = """
+.reg .b32 zero0, zero1, lane;
+mov.u32 zero0, %ctaid.y; mov.u32 zero1, %ctaid.z; mov.u32 lane, %laneid;
+shfl.sync.idx.b32 zero0, zero0, lane, 31, -1; shfl.sync.idx.b32 zero1, zero1, lane, 31, -1;
+"""
 # The shared memory of a multiprocessor, and what the driver takes of it for each block.
 _ON_GEFORCE, _ON_HOPPER, _RESERVED = 100 * 1024, 228 * 1024, 1024
 
@@ -21,11 +28,11 @@ def slowed(ptx: str) -> str:
     repeats = {kind: itertools.cycle(counts) for kind, counts in _REPEATS.items()}
 
     def pad(product: re.Match[str]) -> str:
-        instruction, kind, acc = product.groups()
-        idle = f"\n{{ .reg .b32 z; mov.b32 z, 0; {instruction} {acc}, {{z, z, z, z}}, {{z, z}}, {acc}; }}"
+        instruction, kind, acc, left = product.groups()
+        idle = f"\n{instruction} {acc}, {left}, {{zero0, zero1}}, {acc};"
         return product[0] + idle * (next(repeats[kind]) - 1)
 
-    return _MMA.sub(pad, ptx)
+    return _BODY.sub(lambda body: body[0] + _ZEROS, _MMA.sub(pad, ptx), 1)
 
 
 def crowded(shared_memory: int) -> int:

@@ -1,6 +1,6 @@
 """Whether a call can gain from its tolerance, and the kernels that it then gets. All others run exactly."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
 from importlib import import_module
 from typing import Any
@@ -12,7 +12,7 @@ from attnproc.ops.attention.arguments import Call
 from attnproc.ops.attention.tolerance import outcomes, probe
 from attnproc.runtime import choosing
 from attnproc.runtime.choosing import Backend, Choice
-from attnproc_kernels.attention.hopper.tuning import Tiling, choose_tiling
+from attnproc_kernels.attention.hopper.tuning import choose_tiling
 from attnproc_kernels.attention.problem import Forward, Problem
 from attnproc_kernels.runtime import cards
 
@@ -44,15 +44,14 @@ def refusals(call: Call, backend: str, tolerance: float) -> Iterator[str]:
         yield "on Turing the plan's kernels would have no tensor cores"
 
 
-def _kernels(problem: Problem, device: torch.device, family: str, skips: bool, tiling: Tiling) -> Any:
+def _kernels(problem: Problem, device: torch.device, family: str, skips: bool, *options: Hashable) -> Any:
     from attnproc_kernels.attention.tolerance.family import FamilyRoutes
     from attnproc_kernels.attention.tolerance.kernels import TolerantKernels
     from attnproc_kernels.runtime.launch import Card
 
     card = Card.of(device)
     passes = import_module(f"attnproc_kernels.attention.{family}.passes")
-    routes = passes.routes(problem, card, tiling if family == "hopper" else skips)
-    return TolerantKernels(problem, card, FamilyRoutes(routes), skips)
+    return TolerantKernels(problem, card, FamilyRoutes(passes.routes(problem, card, *options)), skips)
 
 
 @dataclass(frozen=True)
@@ -79,12 +78,14 @@ def within(tolerance: float, call: Call, exact: Choice) -> Choice:
     """The choice for a call with a tolerance, given that for the same call with none."""
     family = exact.explanation.backend
     skips = min(call.q_shape[1], call.v_shape[1]) >= TOKENS_TO_SKIP
-    tiling = choose_tiling(call.problem, call.q_shape, call.v_shape[1]) if family == "hopper" else "m128"
+    options: tuple[Hashable, ...] = skips, exact.explanation.accumulation
+    if family == "hopper":
+        options = (choose_tiling(call.problem, call.q_shape, call.v_shape[1]),)
     backend = Backend[Call](
         "tolerance",
         lambda call: refusals(call, family, tolerance),
         _kernels,
-        lambda call: (call.problem, call.device, family, skips, tiling),
+        lambda call: (call.problem, call.device, family, skips, *options),
     )
     found, kernels = choosing.first_able([backend], call, probe.check)
     if kernels is None:

@@ -24,11 +24,13 @@ from attnproc_kernels.attention.problem import Problem
 from attnproc_kernels.runtime.launch import Card, Integers, Pointer, Variant
 
 _GIVEN = ("q", "k", "v", "d_out", "out", "stats", "dq", "dk", "dv", "d_mask", "mask")
+_COPIES = ("q16", "d_out16", "k16")
 
 
 Bind = Callable[[Variant, Inputs, Params], Launch]
 Tensors = tuple[Pointer | Integers | None, ...]
 
+COPY = Pointer(torch.float16, 8)
 ALL_REGISTERS = 255
 """A main loop asks for them. Left to choose, ptxas 13 may give one that spills only 32, and it then crawls."""
 
@@ -44,12 +46,13 @@ def forward_tensors(problem: Problem, kind: MaskKind) -> Tensors:
     return tokens, tokens, tokens, tokens, Pointer(torch.float32) if problem.training else None, packing.pointer(kind)
 
 
-def backward_tensors(kernel: Any, problem: Problem, kind: MaskKind) -> Tensors:
+def backward_tensors(kernel: Any, problem: Problem, kind: MaskKind, converts: bool = False) -> Tensors:
     types = {
         **dict.fromkeys(("q", "k", "v", "d_out", "out", "dq", "dk", "dv"), Pointer(problem.dtype, problem.vector)),
         **dict.fromkeys(("stats", "less_deltas", "d_mask_sums"), Pointer(torch.float32)),
         **dict.fromkeys(("dq_sums", "dk_sums", "dv_sums"), split_q.SUMS),
         **dict.fromkeys(("ds", "p"), Pointer(problem.dtype, 16 // problem.dtype.itemsize)),
+        **dict.fromkeys(_COPIES, COPY if converts else None),
         "mask": packing.pointer(kind),
         "d_mask": kind.dtype and Pointer(kind.dtype),
         "origin": Integers(Origin),
@@ -65,8 +68,8 @@ def forward_pass(variant: Variant, programs_a_tile: int = 1) -> Pass:
     return Pass({"forward": variant}, variant.config.mask, bind)
 
 
-def backward_pass(stages: Mapping[str, Stage], grid: Grid, problem: Problem) -> Pass:
-    kind, rows = next(iter(stages.values())).variant.config.mask, max(4096 // next_power_of_2(problem.v_dim), 16)
+def backward_pass(stages: Mapping[str, Stage], kind: MaskKind, grid: Grid, problem: Problem) -> Pass:
+    rows = max(4096 // next_power_of_2(problem.v_dim), 16)
     tensors = backward_tensors(negated_deltas, problem, kind)
     variants = {"deltas": Variant(negated_deltas, tensors, Params, (rows, problem.v_dim), problem.vector)}
     variants |= {name: stage.variant for name, stage in stages.items()}
@@ -110,7 +113,7 @@ def _bind_backward(
         params = params._replace(mask_shape=MaskShape(*inputs.mask.shape[:3]))
     params = panel_sizes.choose(params, problem, grid, inputs.workspace)
     origins, sizes = list(panel_sizes.origins(params)), Workspace.of(params, problem)._asdict()
-    scores = sizes.pop("scores")
+    scores, copies = sizes.pop("scores"), dict(zip(_COPIES, sizes.pop("copies"), strict=True))
 
     deltas = variants["deltas"].bind(inputs.q.device, delta_tiles, params)
     launches = [(bind(each, inputs, params), itemgetter(*_tensor_names(each.kernel))) for each, bind in stages.values()]
@@ -123,6 +126,8 @@ def _bind_backward(
         deltas(d_out, out, less_deltas)
         for name, size in sizes.items():
             tensors[name] = stats.new_empty(size) if size else less_deltas  # Any address serves where none is used.
+        for name, size in copies.items():
+            tensors[name] = q.new_empty(size, dtype=COPY.dtype) if grid.converts else None
         tensors["ds"] = q.new_empty(scores)
         tensors["p"] = q.new_empty(scores) if grid.stores_p else tensors["ds"]
         for tensors["origin"] in origins:

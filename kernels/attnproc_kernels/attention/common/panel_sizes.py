@@ -26,6 +26,7 @@ class Grid(NamedTuple):
     slots: int  # the tiles of keys that the card works on at once
     multiprocessors: int
     stores_p: bool = False  # and leaves dK and dV to plain products, which have no splits
+    converts: bool = False  # whether each panel's q, dO and k get float16 copies
 
 
 class Workspace(NamedTuple):
@@ -36,6 +37,7 @@ class Workspace(NamedTuple):
     dk_sums: int
     dv_sums: int
     d_mask_sums: int
+    copies: tuple[int, int, int]  # of q, dO and k, if the kernels convert them
 
     @classmethod
     def of(cls, params: Params, problem: Problem) -> "Workspace":
@@ -46,10 +48,12 @@ class Workspace(NamedTuple):
         divides_a_sum = kv_heads % _heads_sharing_a_bias(params) or (bias.queries == 1 and queries < params.queries)
         carried_biases = math.prod(bias) * params.keys if problem.mask_grad and divides_a_sum else 0
         sums = carried_queries * problem.dim, carried_keys * problem.dim, carried_keys * problem.v_dim, carried_biases
-        return cls(scores, *sums)
+        query_rows, key_rows = kv_heads * group * (1 + queries), kv_heads * (1 + keys)
+        return cls(scores, *sums, (query_rows * problem.dim, query_rows * problem.v_dim, key_rows * problem.dim))
 
     def bytes(self, problem: Problem, grid: Grid) -> int:
-        return self.scores * problem.dtype.itemsize * (1 + grid.stores_p) + 4 * sum(self[1:])
+        scores, *sums, copies = self
+        return scores * problem.dtype.itemsize * (1 + grid.stores_p) + 4 * sum(sums) + 2 * sum(copies) * grid.converts
 
 
 def choose(params: Params, problem: Problem, grid: Grid, workspace: int) -> Params:

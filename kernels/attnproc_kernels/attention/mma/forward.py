@@ -7,6 +7,8 @@ so is one with keys to hide, and every one over few keys. What else is, depends 
     float16   Trained scores often take P past 2^16. A warp whose row sums overflow does that step again.
     bfloat16  P seldom passes 2^127. A block checks once, at its end, and if that fails does every step again.
 
+Float16 `accumulation` gives P the range of float32 in either dtype. Its one check covers both ranges.
+
 Under a tolerance a block may visit only the key tiles on its list, and may take q and k in 8 bits.
 """
 
@@ -21,8 +23,9 @@ from attnproc_kernels.attention.common.indexing import WorkTile, kv_head_of, log
 from attnproc_kernels.attention.common.params import Params
 from attnproc_kernels.attention.common.softmax import finite_or_zero, normalisers, rescaling, unnormalised_p
 from attnproc_kernels.attention.common.votes import reached_in_warp
-from attnproc_kernels.attention.mma import pieces, qk_int8, row_sums, stream
-from attnproc_kernels.attention.mma.pieces import Held, Pieces
+from attnproc_kernels.attention.mma import accumulation, conversion, pieces, qk_int8, row_sums, stream
+from attnproc_kernels.attention.mma.accumulation import Accumulator, Weighted
+from attnproc_kernels.attention.mma.pieces import Held
 from attnproc_kernels.attention.mma.row_sums import RowSums
 from attnproc_kernels.attention.mma.stream import Stream
 from attnproc_kernels.attention.mma.tile import accumulator, has_step, is_full_step, own_tile, row_indices, zeros
@@ -45,7 +48,7 @@ class Context(NamedTuple):
 
 
 class State(NamedTuple):
-    acc_o: Pieces
+    acc_o: Accumulator
     row_sum: RowSums
     row_ref: gl.tensor  # -inf until the row has seen a key
 
@@ -75,23 +78,35 @@ def _online(state, ctx, step, C: gl.constexpr, least=None):
         p = unnormalised_p(scores[i], row_ref[:, None], scale_log2, C.max_offset)
         row_sum, rounded = row_sums.round_and_add(row_sum, p, ctx.v[0][0].dtype, C)
         operands += (rounded,)
-    return State([piece * row_scale[:, None] for piece in state.acc_o], row_sum, row_max), operands
+    return State(accumulation.times(state.acc_o, row_scale), row_sum, row_max), operands
+
+
+@gluon.jit
+def _weighted_p(row_sum, scores, scale_log2, offset):
+    """exp2(scores * scale_log2 + offset), normalised for float16 accumulation by the exponentials themselves."""
+    own_offset = gl.fma(-gl.max(scores, 1), scale_log2, accumulation.LOG2_LARGEST)
+    p, weight = gl.exp2(gl.fma(scores, scale_log2[:, None], own_offset[:, None])), gl.exp2(offset - own_offset)
+    return row_sums.add_weighted(row_sum, p, weight), Weighted(p.to(gl.float16), weight, accumulation.LARGEST * weight)
 
 
 @gluon.jit
 def _fixed_max(state, ctx, step, C: gl.constexpr):
     offset = gl.fma(state.row_ref, -ctx.params.scale_log2, C.max_offset)
     # A row whose offset is too large is made to overflow.
-    offset = gl.where(gl.abs(offset) < _LARGEST_OFFSET, offset, float("inf"))[:, None]
-    scale_log2 = ctx.params.scale_log2
+    offset = gl.where(gl.abs(offset) < _LARGEST_OFFSET, offset, float("inf"))
+    scale_log2, _ = gl.broadcast(ctx.params.scale_log2, offset)
     if ctx.q_scales is not None:
-        scale_log2 = (ctx.q_scales * scale_log2)[:, None]
+        scale_log2 *= ctx.q_scales
         offset = gl.fma(scale_log2, -qk_int8.ORIGIN, offset)  # It rounds by less than one unit of a score.
     operands, row_sum = (), state.row_sum
     for within in gl.static_range(0, C.tile_n, C.subtile):
-        p = gl.exp2(gl.fma(_scores(ctx, step, within, C), scale_log2, offset))
-        row_sum, rounded = row_sums.round_and_add(row_sum, p, ctx.v[0][0].dtype, C)
-        operands += (rounded,)
+        scores = _scores(ctx, step, within, C)
+        if C.float16_accumulation:
+            row_sum, left = _weighted_p(row_sum, scores, scale_log2, offset)
+        else:
+            p = gl.exp2(gl.fma(scores, scale_log2[:, None], offset[:, None]))
+            row_sum, left = row_sums.round_and_add(row_sum, p, ctx.v[0][0].dtype, C)
+        operands += (left,)
     return State(state.acc_o, row_sum, state.row_ref), operands
 
 
@@ -122,7 +137,7 @@ def _step(SOFTMAX: gl.constexpr, state, ctx, step, C: gl.constexpr):
     state, operands = SOFTMAX(state, ctx, step, C)
     acc_o = state.acc_o
     for i in gl.static_range(len(operands)):
-        acc_o = pieces.accumulate(acc_o, operands[i], stream.view(ctx.v, step, i * C.subtile, C), C)
+        acc_o = accumulation.add(acc_o, operands[i], stream.view(ctx.v, step, i * C.subtile, C), C)
     stream.end_step(ctx.k + ctx.v, step, ahead, C, ctx.blocks)
     return State(acc_o, state.row_sum, state.row_ref)
 
@@ -130,7 +145,7 @@ def _step(SOFTMAX: gl.constexpr, state, ctx, step, C: gl.constexpr):
 @gluon.jit
 def _initial_state(ctx, C: gl.constexpr):
     row_ref = gl.full([C.tile_m], float("-inf"), gl.float32, gl.SliceLayout(1, accumulator(C)))
-    return State(pieces.zeros(C.v_dim, C), row_sums.empty(ctx.v[0][0].dtype, C), row_ref)
+    return State(accumulation.empty(C.v_dim, C), row_sums.empty(ctx.v[0][0].dtype, C), row_ref)
 
 
 @gluon.jit
@@ -164,17 +179,21 @@ def _unchecked_mainloop(ctx, C: gl.constexpr):
 def _stayed_in_range(state):
     """Of the whole block. Every comparison fails on NaN."""
     in_range = row_sums.total(state.row_sum.rounded, state.row_ref) < _RANGE
-    for i in gl.static_range(len(state.acc_o)):
-        in_range &= gl.sum(gl.abs(state.acc_o[i]), 1) < float("inf")
+    for i in gl.static_range(len(state.acc_o.sums)):
+        in_range &= gl.sum(gl.abs(state.acc_o.sums[i]), 1) < float("inf")
     return gl.min(in_range.to(gl.int32), 0) != 0
 
 
 @gluon.jit
-def _epilogue(state, out, stats, params, C: gl.constexpr, FOR_BACKWARD: gl.constexpr):
+def _inverse_sums(state):
+    return normalisers(row_sums.total(state.row_sum.rounded, state.row_ref))[0]
+
+
+@gluon.jit
+def _epilogue(state, sums, factor, out, stats, params, C: gl.constexpr, FOR_BACKWARD: gl.constexpr):
     batch, head, first = own_tile(params.queries, params.heads, C)
-    inverse, _ = normalisers(row_sums.total(state.row_sum.rounded, state.row_ref))
     out = pieces.contiguous_tokens(out, batch, head, params.heads, params.queries, C.v_dim)
-    pieces.store(out, first, state.acc_o, inverse[:, None], C.v_dim, C)
+    pieces.store(out, first, sums, factor, C.v_dim, C)
     if stats is not None:
         row_sum = row_sums.total(state.row_sum.exact if FOR_BACKWARD else state.row_sum.rounded, state.row_ref)
         _, log_sum = normalisers(row_sum, C.max_offset)
@@ -185,12 +204,14 @@ def _epilogue(state, out, stats, params, C: gl.constexpr, FOR_BACKWARD: gl.const
 
 
 @gluon.jit
-def mma_forward(q, k, v, out, stats, mask, lists, routes, grid, params, C: gl.constexpr):
+def _converted_head(v16, tile, params, C: gl.constexpr):
+    return conversion.head_in(v16, tile.batch * params.kv_heads + kv_head_of(tile.head, params), params.keys, C.v_dim)
+
+
+@gluon.jit
+def _attend(q, k, v, mask, lists, grid, v16, params, C: gl.constexpr, ONLINE: gl.constexpr):
     tile = own_tile(params.queries, params.heads, C)
     batch, head, first = tile
-    if routes is not None:
-        if gl.load(routes + batch * params.heads + head) != C.route:
-            return
     kv_head = kv_head_of(head, params)
     q = pieces.load(pieces.tokens_of(q, params.q, batch, head, params.queries), first, C.dim, C)
     if grid is None:
@@ -199,17 +220,50 @@ def mma_forward(q, k, v, out, stats, mask, lists, routes, grid, params, C: gl.co
     else:
         held, q_scales = qk_int8.quantise_queries(q, grid + (2 * (batch * params.heads + head) + 1) * C.dim, C)
         keys = qk_int8.stream_of(k + (batch * params.heads + head) * params.keys * C.dim, params.keys, C)
-    values = stream.of_tokens(pieces.tokens_of(v, params.v, batch, kv_head, params.keys), C.v_dim, C)
+    if C.converted:
+        values = pieces.converted_tokens(_converted_head(v16, tile, params, C), params.keys, C.v_dim)
+    else:
+        values = pieces.tokens_of(v, params.v, batch, kv_head, params.keys)
     blocks = key_blocks(first, C.tile_m, params, C)
     if lists is not None:
         blocks = listed_blocks(blocks, lists, gl.program_id(0), C)
-    ctx = Context(held, q_scales, keys, values, mask, blocks, tile, params)
-    if C.few_keys:
+    ctx = Context(held, q_scales, keys, stream.of_tokens(values, C.v_dim, C), mask, blocks, tile, params)
+    if ONLINE:
         state = _mainloop(_online, ctx, C)
+    elif C.float16_accumulation:
+        state = _unchecked_mainloop(ctx, C)
     elif v.dtype.element_ty == gl.float16:
         state = _mainloop(_fixed_max_or_online, ctx, C)
     else:
         state = _unchecked_mainloop(ctx, C)
         if not _stayed_in_range(state):
             state = _mainloop(_online, ctx, C)
-    _epilogue(state, out, stats, params, C, lists is None)
+    return state
+
+
+@gluon.jit
+def _finish_float16(state, v16, params, C: gl.constexpr):
+    """(the output, whether it may stand)"""
+    tile = own_tile(params.queries, params.heads, C)
+    # A sum of P that left its range makes its row NaN.
+    inverse = gl.where(row_sums.total(state.row_sum.rounded, state.row_ref) < _RANGE, _inverse_sums(state), float("nan"))
+    copy = _converted_head(v16, tile, params, C) if C.converted else None
+    exists = row_indices(tile.first, C) < params.queries
+    return accumulation.finish(accumulation.times(state.acc_o, inverse), copy, exists, C.v_dim, C)
+
+
+@gluon.jit
+def mma_forward(q, k, v, out, stats, mask, lists, routes, grid, v16, params, C: gl.constexpr):
+    if routes is not None:
+        tile = own_tile(params.queries, params.heads, C)
+        if gl.load(routes + tile.batch * params.heads + tile.head) != C.route:
+            return
+    if C.float16_accumulation:
+        tried = _attend(q, k, v, mask, lists, grid, v16, params, C, ONLINE=False)
+        result, stands = _finish_float16(tried, v16, params, C)
+        if stands:
+            _epilogue(tried, result, 1.0, out, stats, params, C, False)
+            return
+    F: gl.constexpr = accumulation.in_float32(C)
+    state = _attend(q, k, v, mask, lists, grid, v16, params, F, ONLINE=C.few_keys or C.float16_accumulation)
+    _epilogue(state, state.acc_o.sums, _inverse_sums(state)[:, None], out, stats, params, F, lists is None)

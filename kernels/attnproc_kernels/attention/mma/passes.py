@@ -4,18 +4,20 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 import torch
+from torch import Tensor
+from triton import cdiv
 
 from attnproc_kernels.attention.common import block_sparse, launches
-from attnproc_kernels.attention.common.binder import Pass
+from attnproc_kernels.attention.common.binder import Launch, Pass
 from attnproc_kernels.attention.common.launches import Stage
 from attnproc_kernels.attention.common.panel_sizes import Grid
-from attnproc_kernels.attention.common.params import Params
-from attnproc_kernels.attention.mma import tuning
+from attnproc_kernels.attention.common.params import Inputs, Params
+from attnproc_kernels.attention.mma import conversion, tuning
 from attnproc_kernels.attention.mma.backward import mma_backward
 from attnproc_kernels.attention.mma.dq import mma_dq
 from attnproc_kernels.attention.mma.forward import mma_forward
 from attnproc_kernels.attention.mma.tile import Config
-from attnproc_kernels.attention.mma.tuning import Kernel
+from attnproc_kernels.attention.mma.tuning import Accumulation, Kernel
 from attnproc_kernels.attention.problem import Problem
 from attnproc_kernels.attention.tolerance.routes import EXACT, LISTED, QUANTISED
 from attnproc_kernels.runtime.launch import Card, Pointer, Variant, first_that_fits
@@ -27,30 +29,62 @@ for _kernel in _KERNELS.values():
     getattr(_kernel, "cache_key", None)
 
 
-def forward(problem: Problem, card: Card) -> Pass:
-    return launches.forward_pass(first_that_fits([variant("forward", problem, card)], card))
+def forward(problem: Problem, card: Card, accumulation: Accumulation = "float32") -> Pass:
+    return forward_pass(first_that_fits([variant("forward", problem, card, accumulation)], card))
 
 
-def backward(problem: Problem, card: Card, tiles: Mapping[Kernel, tuning.Tiles] = {}) -> Pass:
-    main = first_that_fits([variant("backward", problem, card, tiles.get("backward"))], card)
-    dq = first_that_fits([variant("dq", problem, card, tiles.get("dq"))], card)
+def backward(
+    problem: Problem, card: Card, accumulation: Accumulation = "float32", tiles: Mapping[Kernel, tuning.Tiles] = {}
+) -> Pass:
+    main = first_that_fits([variant("backward", problem, card, accumulation, tiles.get("backward"))], card)
+    dq = first_that_fits([variant("dq", problem, card, accumulation, tiles.get("dq"))], card)
     stages = {"backward": Stage(main, launches.by_key_tile), "dq": Stage(dq, launches.by_query_tile)}
-    grid = Grid(main.config.tile_m, main.config.tile_n, launches.slots(main, card), card.multiprocessors)
-    return launches.backward_pass(stages, grid, problem)
+    if converts := main.config.converted:
+        tensors = launches.backward_tensors(conversion.convert_panel, problem, main.config.mask, converts)
+        convert = Variant(conversion.convert_panel, tensors, Params, _dims(main), problem.vector, conversion.WARPS)
+        stages = {"convert": Stage(convert, _by_panel_channels)} | stages
+    slots = launches.slots(main, card)
+    grid = Grid(main.config.tile_m, main.config.tile_n, slots, card.multiprocessors, converts=converts)
+    return launches.backward_pass(stages, main.config.mask, grid, problem)
 
 
-def routes(problem: Problem, card: Card, skips: bool) -> dict[int, Pass]:
+def routes(problem: Problem, card: Card, skips: bool, accumulation: Accumulation = "float32") -> dict[int, Pass]:
     """The forward pass under a tolerance. Unless it `skips` tiles, a quantised head visits every key, with no list."""
     return {
-        route: launches.forward_pass(first_that_fits([_route_variant(route, problem, card, skips)], card))
+        route: forward_pass(first_that_fits([_route_variant(route, problem, card, skips, accumulation)], card))
         for route in ((EXACT, LISTED, QUANTISED) if skips else (EXACT, QUANTISED))
     }
 
 
-def variant(kernel: Kernel, problem: Problem, card: Card, tiles: tuning.Tiles | None = None) -> Variant:
+def forward_pass(main: Variant) -> Pass:
+    """With the conversion of v before it, if it needs one."""
+    plain = launches.forward_pass(main)
+    if not main.config.converted:
+        return plain
+    tensors = main.tensors[2], launches.COPY
+    convert = Variant(conversion.convert_values, tensors, Params, _dims(main), main.vector, conversion.WARPS)
+
+    def bind(inputs: Inputs) -> Launch:
+        attend, (batch, keys, kv_heads, v_dim) = plain.bind(inputs), inputs.v.shape
+        programs = batch * kv_heads * cdiv(v_dim, conversion.CHANNELS.value)
+        fill = convert.bind(inputs.v.device, programs, Params.of(inputs, 1, 1))
+
+        def launch(q: Tensor, k: Tensor, v: Tensor, *others: Tensor | None) -> None:
+            v16 = v.new_empty((batch, kv_heads, 1 + keys, v_dim), dtype=launches.COPY.dtype)
+            fill(v, v16)
+            attend(q, k, v, *others, *[None] * (len(main.tensors) - len(others) - 4), v16)
+
+        return launch
+
+    return Pass({**plain.variants, "convert values": convert}, plain.mask, bind)
+
+
+def variant(
+    kernel: Kernel, problem: Problem, card: Card, accumulation: Accumulation, tiles: tuning.Tiles | None = None
+) -> Variant:
     """With the tiles of the card's table, unless others are given."""
     assert card.target is not None, "Gluon does not run in the interpreter"
-    tiles, turing = tiles or tuning.tiles(kernel, problem, card.target.arch), card.target.arch == 75
+    tiles, turing = tiles or tuning.tiles(kernel, problem, card.target.arch, accumulation), card.target.arch == 75
     config = Config.of(
         problem,
         packs_mask=problem.masks_keys_at_most,  # The backward pass reads any other in place.
@@ -59,21 +93,33 @@ def variant(kernel: Kernel, problem: Problem, card: Card, tiles: tuning.Tiles | 
         **tiles._replace(stages=1 if turing else tiles.stages)._asdict(),
         turing=turing,
         few_keys=problem.few_keys,
+        float16_accumulation=accumulation == "float16",
+        converted=accumulation == "float16" and problem.dtype == torch.bfloat16,
     )
     tensors: launches.Tensors
     if kernel == "forward":
-        tensors = (*launches.forward_tensors(problem, config.mask), None, None, None)
+        v16 = launches.COPY if config.converted else None
+        tensors = (*launches.forward_tensors(problem, config.mask), None, None, None, v16)
     else:
-        tensors = launches.backward_tensors(_KERNELS[kernel], problem, config.mask)
+        tensors = launches.backward_tensors(_KERNELS[kernel], problem, config.mask, config.converted)
     registers = launches.ALL_REGISTERS if kernel == "backward" else None
     return Variant(_KERNELS[kernel], tensors, Params, config, problem.vector, tiles.warps, registers=registers)
 
 
-def _route_variant(route: int, problem: Problem, card: Card, skips: bool) -> Variant:
+def _dims(main: Variant) -> conversion.Dims:
+    return conversion.Dims(main.config.dim, main.config.v_dim)
+
+
+def _by_panel_channels(convert: Variant, inputs: Inputs, params: Params) -> Launch:
+    programs_a_head = 3 * cdiv(max(convert.config.dim, convert.config.v_dim), conversion.CHANNELS.value)
+    return convert.bind(inputs.q.device, params.panel.kv_heads * programs_a_head, params)
+
+
+def _route_variant(route: int, problem: Problem, card: Card, skips: bool, accumulation: Accumulation) -> Variant:
     listed, quantised = skips and route != EXACT, route == QUANTISED
     problem = replace(problem, mask_dtype=None) if listed else problem
-    exact = variant("forward", problem, card, tuning.INT8[problem.dim] if quantised else None)
-    q, k, v, out, _, mask, *_ = exact.tensors
+    exact = variant("forward", problem, card, accumulation, tuning.INT8[accumulation][problem.dim] if quantised else None)
+    q, k, v, out, _, mask, *_, v16 = exact.tensors
     tensors = (
         q,
         Pointer(torch.int8, 16) if quantised else k,
@@ -84,5 +130,6 @@ def _route_variant(route: int, problem: Problem, card: Card, skips: bool) -> Var
         block_sparse.LISTS if listed else None,
         Pointer(torch.int32),
         Pointer(torch.float32, 4) if quantised else None,
+        v16,
     )
     return replace(exact, tensors=tensors, config=replace(exact.config, route=route))

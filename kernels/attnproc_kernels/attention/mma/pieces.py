@@ -61,6 +61,11 @@ def contiguous_tokens(x, batch, head, heads, length, DIM: gl.constexpr):
 
 
 @gluon.jit
+def converted_tokens(start, length, DIM: gl.constexpr):
+    return Tokens(start, gl.to_tensor(DIM), length)
+
+
+@gluon.jit
 def _channel_indices(DIM: gl.constexpr, PIECE: gl.constexpr, C: gl.constexpr):
     """[1, width], laid out for 16 bytes a thread."""
     WIDTH: gl.constexpr = widths(DIM)[PIECE]
@@ -144,12 +149,3 @@ def zeros(DIM: gl.constexpr, C: gl.constexpr):
     for i in gl.static_range(count(DIM)):
         pieces += (tile.zeros(widths(DIM)[i], C),)
     return pieces
-
-
-@gluon.jit
-def accumulate(acc, left, streamed, C: gl.constexpr):
-    """acc + left @ streamed"""
-    added = ()
-    for i in gl.static_range(len(acc)):
-        added += (mma(left, streamed[i].load(tile.operand(C, 1)), acc[i]),)
-    return added

@@ -3,6 +3,8 @@
 Under a fixed maximum a row's dominant P is not exactly 1, so rounding it makes an error. That cancels in the output
 only if the sum holds it too. The backward pass recomputes P unrounded, and needs the sum of that. The tensor cores
 could do the adding, but on a GeForce card they are what bounds the kernel.
+
+Float16 `accumulation` rounds P itself, and never a dominant one. There the two sums are the same.
 """
 
 from typing import NamedTuple
@@ -11,6 +13,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from attnproc_kernels.attention.common.half_sums import add_halves, widen
+from attnproc_kernels.attention.mma.accumulation import as_left
 from attnproc_kernels.attention.mma.tile import as_operand, by_row, zeros
 
 
@@ -32,17 +35,29 @@ def _rounded_partial_sums(rounded):
 
 @gluon.jit
 def empty(DTYPE: gl.constexpr, C: gl.constexpr):
-    nothing = zeros(C.subtile, C)
-    return RowSums(
-        gl.zeros_like(_rounded_partial_sums(as_operand(nothing, DTYPE, C))), gl.zeros_like(_partial_sums(nothing))
-    )
+    exact = gl.zeros_like(_partial_sums(zeros(C.subtile, C)))
+    if C.float16_accumulation:
+        return RowSums(exact, exact)
+    else:
+        return RowSums(gl.zeros_like(_rounded_partial_sums(as_operand(zeros(C.subtile, C), DTYPE, C))), exact)
 
 
 @gluon.jit
 def round_and_add(sums, p, DTYPE: gl.constexpr, C: gl.constexpr):
-    """(the new sums, P as an operand)"""
-    rounded = as_operand(p, DTYPE, C)
-    return RowSums(sums.rounded + _rounded_partial_sums(rounded), sums.exact + _partial_sums(p)), rounded
+    """(the new sums, P as `accumulation` takes it)"""
+    if C.float16_accumulation:
+        added = sums.rounded + _partial_sums(p)
+        return RowSums(added, added), as_left(p, DTYPE, C)
+    else:
+        rounded = as_operand(p, DTYPE, C)
+        return RowSums(sums.rounded + _rounded_partial_sums(rounded), sums.exact + _partial_sums(p)), rounded
+
+
+@gluon.jit
+def add_weighted(sums, p, weight):
+    """Under float16 accumulation."""
+    added = gl.fma(_partial_sums(p), by_row(weight, sums.rounded), sums.rounded)
+    return RowSums(added, added)
 
 
 @gluon.jit

@@ -1,6 +1,6 @@
 """What the mma kernels share: their configuration, and the register layouts of a block's tiles."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -22,6 +22,11 @@ class Config(params.Config):
     stages: int
     turing: bool
     few_keys: bool
+    float16_accumulation: bool
+    converted: bool  # whether that takes copies of bfloat16 inputs
+
+    def in_float32(self) -> "Config":
+        return replace(self, float16_accumulation=gl.constexpr(False), converted=gl.constexpr(False))
 
 
 @gluon.constexpr_function

@@ -7,6 +7,7 @@ import torch
 from attnproc_kernels.attention.problem import Problem
 
 Kernel = Literal["forward", "backward", "dq"]
+Accumulation = Literal["float32", "float16"]
 
 
 class Tiles(NamedTuple):
@@ -122,10 +123,26 @@ TURING: Table = {
     },
 }
 
+GEFORCE: Table = {
+    f"{kernel}, {dtype}": dict.fromkeys((48, 64, 80, 128, 160, 256), tiles)
+    for dtype in ("float16", "bfloat16")
+    for kernel, tiles in (
+        ("forward", Tiles(64, 32, 32, 4, 2)),
+        ("backward", Tiles(64, 16, 16, 4, 2)),
+        ("dq", Tiles(64, 32, 16, 4, 0, 3)),
+    )
+}
+
 # The forward pass on 8-bit q and k, by head dim. All of q then fits the registers.
-INT8 = {64: Tiles(128, 64, 32, 4, 1), 128: Tiles(128, 32, 32, 4, 2)}
+INT8 = {
+    "float32": {64: Tiles(128, 64, 32, 4, 1), 128: Tiles(128, 32, 32, 4, 2)},
+    "float16": {64: Tiles(128, 64, 32, 4, 1), 128: Tiles(128, 64, 64, 8, 2)},
+}
 
 TABLES = {75: TURING, 80: AMPERE, 86: AMPERE, 89: AMPERE, 120: AMPERE}
+
+# Of queries and of keys. At an RTX 3090's rates, converting a tensor takes what the products with 500 tokens save.
+TOKENS_FOR_FLOAT16 = 1024
 
 
 def widest(kernel: Kernel, architecture: int | None) -> int:
@@ -133,21 +150,30 @@ def widest(kernel: Kernel, architecture: int | None) -> int:
     return 256 if kernel == "forward" and architecture != 75 else 160
 
 
-def purpose(kernel: str, problem: Problem) -> str:
+def gains_in_float16(problem: Problem, queries: int, keys: int) -> bool:
+    return not problem.few_keys and min(queries, keys) >= TOKENS_FOR_FLOAT16
+
+
+def purpose(kernel: str, problem: Problem, accumulation: Accumulation) -> str:
     """Problems with one purpose run the same loop."""
     if problem.few_keys:
         return f"{kernel}, few keys"
-    if kernel == "forward":
-        return "forward, float16" if problem.dtype == torch.float16 else "forward, bfloat16"
+    if kernel == "forward" or accumulation == "float16":
+        return f"{kernel}, {'float16' if problem.dtype == torch.float16 else 'bfloat16'}"
     return kernel
 
 
-def tiles(kernel: str, problem: Problem, architecture: int) -> Tiles:
-    by_width = TABLES[architecture][purpose(kernel, problem)]
+def table(architecture: int, accumulation: Accumulation) -> Table:
+    return GEFORCE if accumulation == "float16" else TABLES[architecture]
+
+
+def tiles(kernel: str, problem: Problem, architecture: int, accumulation: Accumulation) -> Tiles:
+    by_width = table(architecture, accumulation)[purpose(kernel, problem, accumulation)]
     width = min(width for width in by_width if width >= max(problem.dim, problem.v_dim))
     found = by_width[width]
     if (
         kernel == "forward"
+        and accumulation == "float32"
         and problem.training
         and problem.dtype == torch.bfloat16
         and found.streamed > 16

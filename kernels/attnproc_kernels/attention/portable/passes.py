@@ -47,7 +47,7 @@ def backward(problem: Problem, card: Card, small: bool = False) -> Pass:
     main = stages["wide products" if problem.wide else "backward"].variant
     slots = cdiv(launches.slots(main, card), _key_blocks(main.config) if problem.wide else 1)
     grid = Grid(main.config.streamed, main.config.held, slots, card.multiprocessors, stores_p=problem.wide)
-    return launches.backward_pass(stages, grid, problem)
+    return launches.backward_pass(stages, main.config.mask, grid, problem)
 
 
 def _bind_dq(variant: Variant, inputs: Inputs, params: Params) -> Launch:
