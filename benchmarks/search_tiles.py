@@ -2,6 +2,7 @@
 
     python -m benchmarks.search_tiles FILE
 
+A GeForce card, or ATTNPROC_AS_CARD=rtx3090, gives the table for float16 accumulation.
 FILE gets every candidate's time. Most of the work is compiling some hundreds of kernels, on all cores.
 """
 
@@ -26,13 +27,12 @@ from attnproc.cli.common import hardware, versions
 from attnproc.cli.shapes import Shape, relative_error
 from attnproc.ops.attention import reference
 from attnproc.ops.attention.arguments import Options
-from attnproc_kernels.attention.common import launches
 from attnproc_kernels.attention.common.binder import Binder
 from attnproc_kernels.attention.mma import passes, pieces, tuning
-from attnproc_kernels.attention.mma.tuning import Kernel, Tiles
+from attnproc_kernels.attention.mma.tuning import Accumulation, Kernel, Tiles
 from attnproc_kernels.attention.problem import Problem
 from attnproc_kernels.runtime import cards, cuda_driver
-from attnproc_kernels.runtime.launch import Card
+from attnproc_kernels.runtime.launch import MOST_LOCAL_MEMORY, Card
 
 GPU = torch.device("cuda", 0)
 # The commonest head dim of each width.
@@ -46,6 +46,7 @@ class Entry(NamedTuple):
 
     kernel: Kernel
     problem: Problem
+    accumulation: Accumulation = "float32"
 
     @property
     def shape(self) -> Shape:
@@ -60,17 +61,22 @@ class Trial(NamedTuple):
     microseconds: float
 
 
-def entries(architecture: int) -> Iterator[Entry]:
-    for few_keys, kernel, dim in itertools.product((False, True), get_args(Kernel), DIMS):
-        if dim > tuning.widest(kernel, architecture):
-            continue
-        yield Entry(kernel, Problem(torch.float16, dim, dim, few_keys=few_keys, training=kernel != "forward"))
-        if kernel == "forward" and not few_keys and architecture >= 80:
-            yield Entry(kernel, Problem(torch.bfloat16, dim, dim))
+def entries(architecture: int, accumulation: Accumulation) -> Iterator[Entry]:
+    """The first problem of each purpose and width."""
+    dtypes, seen = (torch.float16, torch.bfloat16)[: 1 if architecture == 75 else 2], set()
+    lengths = (False, True) if accumulation == "float32" else (False,)
+    for few_keys, kernel, dtype, dim in itertools.product(lengths, get_args(Kernel), dtypes, DIMS):
+        entry = Entry(kernel, Problem(dtype, dim, dim, few_keys=few_keys, training=kernel != "forward"), accumulation)
+        if dim <= tuning.widest(kernel, architecture) and (place := (tuning.purpose(*entry), dim)) not in seen:
+            seen.add(place)
+            yield entry
 
 
 def candidates(entry: Entry, card: Any) -> Iterator[Tiles]:
     """Each shape of tile that may fit, with as much as may fit in registers, and with one piece less."""
+    if entry.accumulation == "float16":
+        yield from _float16_candidates(entry, card)
+        return
     if entry.kernel == "dq":
         yield from _dq_candidates(entry, card)
         return
@@ -92,6 +98,31 @@ def _dq_candidates(entry: Entry, card: Any) -> Iterator[Tiles]:
     for (held, warps), streamed, stages in itertools.product([(128, 4), (128, 8), (64, 4)], (32, 64), depths):
         if held * entry.problem.dim <= 128 * 32 * warps:
             yield Tiles(held, streamed, 16, warps, 0, stages)
+
+
+def _float16_candidates(entry: Entry, card: Any) -> Iterator[Tiles]:
+    """Wide subtiles share a weight among more products. Each shape gets the deepest stream that leaves eight warps."""
+    widths, channels = _held_widths(entry), sum(pieces.widths(entry.problem.dim))
+    takes_turns = entry.kernel == "backward" and entry.problem.dtype == torch.bfloat16
+    sums, scores, step, most_stages = {  # in 32-bit words for each token that is held, or that streams
+        "forward": (channels, 1, channels, 2),
+        "backward": (2 * channels, 3, channels * (1 + takes_turns), 1 if takes_turns else 2),
+        "dq": (channels, 1, channels // 2, 4),
+    }[entry.kernel]
+    residents = {0} if entry.kernel == "dq" else {0, len(pieces.widths(entry.problem.dim))}
+    blocks = [(64, 4), *[(128, 4)] * (entry.kernel != "backward"), *[(128, 8)] * (entry.kernel != "forward")]
+    for (held, warps), resident in itertools.product(blocks, sorted(residents)):
+        if entry.kernel == "forward" and held == 64 and not resident:
+            continue
+        in_registers, in_memory = (sum(some) // 2 for some in (widths[:resident], widths[resident:]))
+        room = (card.shared_memory + 1024) * warps // 8 - 1024 - 4 * held * in_memory * (entry.kernel != "dq")
+        fitting = []
+        for streamed in (16, 32, 64):
+            a_stage = 4 * streamed * (step + {"forward": 0, "backward": 4, "dq": held // 2}[entry.kernel])
+            stages = min(room // a_stage, most_stages)
+            if stages > 0 and held * (sums + scores * streamed + in_registers) <= TILE_REGISTERS * 32 * warps:
+                fitting.append(Tiles(held, streamed, streamed, warps, resident, stages))
+        yield from fitting[-2:]
 
 
 def _held_widths(entry: Entry) -> tuple[int, ...]:
@@ -121,7 +152,7 @@ def spilled_bytes(compiled: Any) -> int:
 def build(job: tuple[Entry, Tiles, Any, bool]) -> tuple[int, int]:
     """Fill Triton's cache and, for an emulated card, the driver's. Gives the shared memory and the spills."""
     entry, tiles, card, emulated = job
-    compiled = passes.variant(entry.kernel, entry.problem, card, tiles).compile(card.target)
+    compiled = passes.variant(entry.kernel, entry.problem, card, entry.accumulation, tiles).compile(card.target)
     if emulated:
         cuda_driver.load(compiled, GPU.index)
     return compiled.metadata.shared, spilled_bytes(compiled)
@@ -139,10 +170,10 @@ def measure(entry: Entry, built: dict[Tiles, tuple[int, int]], card: Card) -> It
             continue
         run: Callable[[], Any]
         if is_forward:
-            forward = launches.forward_pass(passes.variant("forward", entry.problem, card, tiles))
+            forward = passes.forward_pass(passes.variant("forward", entry.problem, card, entry.accumulation, tiles))
             run = partial(Binder(entry.problem, forward).bind_forward(q, k, v, None, options.scale), q, k, v, None)
         else:  # The whole pass, with the table's tiles for its other kernel.
-            backward = passes.backward(entry.problem, card, {entry.kernel: tiles})
+            backward = passes.backward(entry.problem, card, entry.accumulation, {entry.kernel: tiles})
             run = partial(Binder(entry.problem, backward, backward).bind_backward(*saved[:5], options.scale), *saved)
         results: Sequence[Any] = run()[: len(expected)]
         torch.cuda.synchronize()  # The timing has a stream of its own.
@@ -152,10 +183,11 @@ def measure(entry: Entry, built: dict[Tiles, tuple[int, int]], card: Card) -> It
         yield Trial(tiles, shared_memory, spills, round(1000 * milliseconds, 2))
 
 
-def rank(trial: Trial, card: Card, emulated: bool) -> tuple[bool, bool, float]:
+def rank(trial: Trial, entry: Entry, card: Card, emulated: bool) -> tuple[bool, bool, float]:
     """A newer card holds more blocks at once, so an emulation could choose tiles that leave the older one idle."""
     blocks = (card.shared_memory + 1024) // (trial.shared_memory + 1024)
-    return trial.spilled_bytes > 0, emulated and blocks * trial.tiles.warps < 8, trial.microseconds
+    harmless = MOST_LOCAL_MEMORY if entry.accumulation == "float16" else 0  # They may lie in the loop that falls back.
+    return trial.spilled_bytes > harmless, emulated and blocks * trial.tiles.warps < 8, trial.microseconds
 
 
 def main() -> None:
@@ -168,7 +200,8 @@ def main() -> None:
     path.touch()  # A path that cannot be written should fail now.
 
     card, emulated = Card.of(GPU), cards.emulated(GPU) is not None
-    plan = {entry: list(candidates(entry, card)) for entry in entries(architecture)}
+    accumulation: Accumulation = "float16" if cards.is_geforce(GPU) else "float32"
+    plan = {entry: list(candidates(entry, card)) for entry in entries(architecture, accumulation)}
     jobs = [(entry, tiles, card, emulated) for entry in plan for tiles in plan[entry]]
     with multiprocessing.get_context("spawn").Pool() as pool:
         built = iter(list(tqdm(pool.imap(build, jobs), "compiling", len(jobs), disable=None)))
@@ -177,7 +210,7 @@ def main() -> None:
     for entry in tqdm(plan, "timing", disable=None):
         trials = measure(entry, {tiles: next(built) for tiles in plan[entry]}, card)
         by_width = found.setdefault(tuning.purpose(*entry), {})
-        by_width[sum(pieces.widths(entry.problem.dim))] = sorted(trials, key=lambda t: rank(t, card, emulated))
+        by_width[sum(pieces.widths(entry.problem.dim))] = sorted(trials, key=lambda t: rank(t, entry, card, emulated))
 
     saved = {"hardware": hardware(GPU), "versions": versions(), "fields": Trial._fields, "trials": found}
     path.write_text(json.dumps(saved) + "\n", encoding="utf-8")

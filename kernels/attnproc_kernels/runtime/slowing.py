@@ -12,7 +12,9 @@ FLOAT32_RATE = 512
 
 # How many products each one becomes, in rotation, by the type of its accumulator.
 _REPEATS = {"f32": (5,), "f16": (2, 3), "s32": (2, 3)}
-_MMA = re.compile(r"(mma\.sync\.aligned\.m16n8k\d+\.row\.col\.(?:satfinite\.)?(\w+)\.\S+)\s*(\{.*?\}),\s*(\{.*?\})[^;]*;")
+_MMA = re.compile(
+    r"(mma\.sync\.aligned\.m16n8k\d+\.row\.col\.(?:satfinite\.)?(\w+)\.\S+)\s*(\{.*?\}),\s*(\{.*?\})[^;]*;"
+)
 _BODY = re.compile(r"\.entry[^{]*\{")
 # Grids have one axis. A zero that the assembler could see, it would make anew for most products, which takes time.
 _ZEROS = """

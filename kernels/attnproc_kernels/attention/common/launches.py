@@ -46,13 +46,14 @@ def forward_tensors(problem: Problem, kind: MaskKind) -> Tensors:
     return tokens, tokens, tokens, tokens, Pointer(torch.float32) if problem.training else None, packing.pointer(kind)
 
 
-def backward_tensors(kernel: Any, problem: Problem, kind: MaskKind, converts: bool = False) -> Tensors:
+def backward_tensors(kernel: Any, problem: Problem, kind: MaskKind, float16_accumulation: bool = False) -> Tensors:
     types = {
         **dict.fromkeys(("q", "k", "v", "d_out", "out", "dq", "dk", "dv"), Pointer(problem.dtype, problem.vector)),
         **dict.fromkeys(("stats", "less_deltas", "d_mask_sums"), Pointer(torch.float32)),
         **dict.fromkeys(("dq_sums", "dk_sums", "dv_sums"), split_q.SUMS),
         **dict.fromkeys(("ds", "p"), Pointer(problem.dtype, 16 // problem.dtype.itemsize)),
-        **dict.fromkeys(_COPIES, COPY if converts else None),
+        **dict.fromkeys(_COPIES, COPY if float16_accumulation and problem.dtype == torch.bfloat16 else None),
+        "offsets": Pointer(torch.float32) if float16_accumulation else None,
         "mask": packing.pointer(kind),
         "d_mask": kind.dtype and Pointer(kind.dtype),
         "origin": Integers(Origin),
@@ -112,7 +113,7 @@ def _bind_backward(
     if problem.mask_grad and inputs.mask is not None:  # Each entry of an expanded bias has a gradient of its own.
         params = params._replace(mask_shape=MaskShape(*inputs.mask.shape[:3]))
     params = panel_sizes.choose(params, problem, grid, inputs.workspace)
-    origins, sizes = list(panel_sizes.origins(params)), Workspace.of(params, problem)._asdict()
+    origins, sizes = list(panel_sizes.origins(params)), Workspace.of(params, problem, grid)._asdict()
     scores, copies = sizes.pop("scores"), dict(zip(_COPIES, sizes.pop("copies"), strict=True))
 
     deltas = variants["deltas"].bind(inputs.q.device, delta_tiles, params)
@@ -127,7 +128,7 @@ def _bind_backward(
         for name, size in sizes.items():
             tensors[name] = stats.new_empty(size) if size else less_deltas  # Any address serves where none is used.
         for name, size in copies.items():
-            tensors[name] = q.new_empty(size, dtype=COPY.dtype) if grid.converts else None
+            tensors[name] = q.new_empty(size, dtype=COPY.dtype) if size else None
         tensors["ds"] = q.new_empty(scores)
         tensors["p"] = q.new_empty(scores) if grid.stores_p else tensors["ds"]
         for tensors["origin"] in origins:

@@ -5,6 +5,8 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import torch
+
 from attnproc_kernels.attention.common import panels, split_q
 from attnproc_kernels.attention.common.params import Panel, Params
 from attnproc_kernels.attention.problem import Problem
@@ -26,7 +28,7 @@ class Grid(NamedTuple):
     slots: int  # the tiles of keys that the card works on at once
     multiprocessors: int
     stores_p: bool = False  # and leaves dK and dV to plain products, which have no splits
-    converts: bool = False  # whether each panel's q, dO and k get float16 copies
+    float16_accumulation: bool = False
 
 
 class Workspace(NamedTuple):
@@ -37,10 +39,11 @@ class Workspace(NamedTuple):
     dk_sums: int
     dv_sums: int
     d_mask_sums: int
-    copies: tuple[int, int, int]  # of q, dO and k, if the kernels convert them
+    offsets: int  # Only float16 accumulation needs these, and only in bfloat16 the copies.
+    copies: tuple[int, int, int]  # of q, dO and k, each head's with a row of scales
 
     @classmethod
-    def of(cls, params: Params, problem: Problem) -> "Workspace":
+    def of(cls, params: Params, problem: Problem, grid: Grid) -> "Workspace":
         (kv_heads, keys, queries), group, bias = params.panel, params.heads // params.kv_heads, params.mask_shape
         carried_queries = kv_heads * group * params.queries if keys < params.keys else 0
         carried_keys = params.splits * kv_heads * keys if queries < params.queries or params.splits > 1 else 0
@@ -48,12 +51,16 @@ class Workspace(NamedTuple):
         divides_a_sum = kv_heads % _heads_sharing_a_bias(params) or (bias.queries == 1 and queries < params.queries)
         carried_biases = math.prod(bias) * params.keys if problem.mask_grad and divides_a_sum else 0
         sums = carried_queries * problem.dim, carried_keys * problem.dim, carried_keys * problem.v_dim, carried_biases
-        query_rows, key_rows = kv_heads * group * (1 + queries), kv_heads * (1 + keys)
-        return cls(scores, *sums, (query_rows * problem.dim, query_rows * problem.v_dim, key_rows * problem.dim))
+        offsets = kv_heads * group * _rounded_up(queries) * grid.float16_accumulation
+        copied = kv_heads * (grid.float16_accumulation and problem.dtype == torch.bfloat16)
+        query_rows, key_rows = copied * group * (1 + queries), copied * (1 + keys)
+        return cls(
+            scores, *sums, offsets, (query_rows * problem.dim, query_rows * problem.v_dim, key_rows * problem.dim)
+        )
 
     def bytes(self, problem: Problem, grid: Grid) -> int:
         scores, *sums, copies = self
-        return scores * problem.dtype.itemsize * (1 + grid.stores_p) + 4 * sum(sums) + 2 * sum(copies) * grid.converts
+        return scores * problem.dtype.itemsize * (1 + grid.stores_p) + 4 * sum(sums) + 2 * sum(copies)
 
 
 def choose(params: Params, problem: Problem, grid: Grid, workspace: int) -> Params:
@@ -63,7 +70,7 @@ def choose(params: Params, problem: Problem, grid: Grid, workspace: int) -> Para
         return smallest
 
     def size(candidate: Params) -> int:
-        return Workspace.of(candidate, problem).bytes(problem, grid)
+        return Workspace.of(candidate, problem, grid).bytes(problem, grid)
 
     if size(whole := _with_splits(params, grid)) <= workspace // 4:
         return whole
@@ -114,7 +121,7 @@ def _candidates(params: Params, problem: Problem, grid: Grid, room: int) -> Iter
         sides.add((min(heads, all_heads), min(max(count // heads * grid.tile_n // _GRAIN, 1) * _GRAIN, params.keys)))
 
     def fits(candidate: Params) -> bool:
-        needed = Workspace.of(candidate, problem)
+        needed = Workspace.of(candidate, problem, grid)
         return needed.bytes(problem, grid) <= room and needed.scores <= _MOST_SCORES
 
     for heads, keys in sorted(sides):
@@ -129,7 +136,7 @@ def _candidates(params: Params, problem: Problem, grid: Grid, room: int) -> Iter
 
 
 def _cost(params: Params, problem: Problem, grid: Grid) -> float:
-    group, needed, total = params.heads // params.kv_heads, Workspace.of(params, problem), 0.0
+    group, needed, total = params.heads // params.kv_heads, Workspace.of(params, problem, grid), 0.0
     # Along each axis: (size, count) of the whole panels, and of the rest.
     cuts = [((side, end // side), (end % side, 1)) for side, end in zip(params.panel, _whole(params), strict=True)]
     for (heads, a), (keys, b), (queries, c) in itertools.product(*cuts):

@@ -164,7 +164,9 @@ def finish(acc, copy, exists, DIM: gl.constexpr, C: gl.constexpr):
             floor = gl.where(acc.reach > LARGEST, _FLOOR_IN_FLOAT16 * acc.reach, 0.0)
             result, lost = sums, (gl.abs(sums) < floor[:, None]) & (channels < DIM)[None, :]
         # NaN fails the comparison too.
-        lost = gl.where(exists[:, None], gl.where(gl.abs(result) < float("inf"), lost.to(gl.float32), float("inf")), 0.0)
+        lost = gl.where(
+            exists[:, None], gl.where(gl.abs(result) < float("inf"), lost.to(gl.float32), float("inf")), 0.0
+        )
         lost_in_row += gl.sum(lost, 1)
         faults = gl.maximum(faults, gl.max(gl.sum(lost, 0), 0))
         results += (result,)

@@ -12,16 +12,29 @@ from attnproc_kernels.attention.common import mask_gluon, panels
 from attnproc_kernels.attention.common.block_range import query_blocks
 from attnproc_kernels.attention.common.indexing import WorkTile, log_sum_offset, row_offsets
 from attnproc_kernels.attention.common.softmax import recompute_p
-from attnproc_kernels.attention.mma import accumulation, conversion, pieces, stored, stream
+from attnproc_kernels.attention.mma import accumulation, conversion, offsets, pieces, stored, stream
 from attnproc_kernels.attention.mma.pieces import Held
 from attnproc_kernels.attention.mma.stream import Stream
 from attnproc_kernels.attention.mma.tile import accumulator, opaque, row_indices, zeros
 
 
+class Inputs(NamedTuple):
+    q: gl.tensor
+    k: gl.tensor
+    v: gl.tensor
+    d_out: gl.tensor
+    mask: gl.tensor | None
+    stats: gl.tensor
+    less_deltas: gl.tensor
+    offsets: gl.tensor | None  # The last three are the panel's, for float16 accumulation.
+    q16: gl.tensor | None
+    d_out16: gl.tensor | None
+
+
 class Queries(NamedTuple):
     q: Stream
     d_out: Stream
-    terms: Stream  # row_ref, log_sum and -delta
+    terms: Stream  # -delta, then row_ref and log_sum, or their offset
     q16: Stream  # These two are empty unless there are copies.
     d_out16: Stream
 
@@ -57,78 +70,108 @@ def _masked(scores, keys, mask, tile, params, C: gl.constexpr):
 
 
 @gluon.jit
-def _step(acc_dk, acc_dv, keys, queries, mask, first_patch, tile, step, params, C: gl.constexpr):
-    """`tile` is that of the queries. One past the end adds nothing, since its dO and its delta are 0."""
-    for within in gl.static_range(0, C.tile_m, C.subtile):
-        q, d_out = stream.view(queries.q, step, within, C), stream.view(queries.d_out, step, within, C)
-        terms = stream.view(queries.terms, step, within, C)[0]
-        subtile = WorkTile(tile.batch, tile.head, tile.first + within)
-        scores = _masked(pieces.dot_all(keys.k, q, zeros(C.subtile, C), C), keys, mask, subtile, params, C)
-        log_sum = _term(terms, 1, C)
-        if C.float16_accumulation:  # Its P would be 1, and set the weight of the whole row.
-            columns = gl.arange(0, C.subtile, gl.SliceLayout(0, accumulator(C)))[None, :]
-            log_sum = gl.where(columns < params.queries - subtile.first, log_sum, float("inf"))
-        p = recompute_p(scores, _term(terms, 0, C), log_sum, params.scale_log2)
-        # dS = P * (dP - delta). The tensor cores subtract for nothing, by starting their sums there.
-        less_delta, _ = gl.broadcast(_term(terms, 2, C), p)
-        ds = p * pieces.dot_all(keys.v, d_out, less_delta, C)
-        rounded = ds.to(q[0].dtype)
-        if C.converted:
-            q, d_out = stream.view(queries.q16, step, within, C), stream.view(queries.d_out16, step, within, C)
-        acc_dv = accumulation.add(acc_dv, accumulation.as_left(p, rounded.dtype, C), d_out, C)
-        acc_dk = accumulation.add(acc_dk, accumulation.as_left(ds, rounded.dtype, C), q, C)
-        stored.store(first_patch + stored.patches_before(gl.to_tensor(within)), rounded, params.keys - keys.first, C)
+def _p_and_ds(keys, queries, mask, tile, step, WITHIN: gl.constexpr, params, C: gl.constexpr):
+    """`tile` is that of the queries. One past the end has no dS, since its dO and its delta are 0."""
+    q, d_out = stream.view(queries.q, step, WITHIN, C), stream.view(queries.d_out, step, WITHIN, C)
+    terms = stream.view(queries.terms, step, WITHIN, C)[0]
+    subtile = WorkTile(tile.batch, tile.head, tile.first + WITHIN)
+    scores = _masked(pieces.dot_all(keys.k, q, zeros(C.subtile, C), C), keys, mask, subtile, params, C)
+    if C.float16_accumulation:
+        p = gl.exp2(gl.fma(scores, params.scale_log2, _term(terms, 1, C)))
+    else:
+        p = recompute_p(scores, _term(terms, 1, C), _term(terms, 2, C), params.scale_log2)
+    # dS = P * (dP - delta). The tensor cores subtract for nothing, by starting their sums there.
+    less_delta, _ = gl.broadcast(_term(terms, 0, C), p)
+    return p, p * pieces.dot_all(keys.v, d_out, less_delta, C)
+
+
+@gluon.jit
+def _add_products(acc_dk, acc_dv, p, ds, q, d_out, keys, patch, params, DTYPE: gl.constexpr, C: gl.constexpr):
+    acc_dv = accumulation.add(acc_dv, accumulation.as_left(p, DTYPE, C), d_out, C)
+    acc_dk = accumulation.add(acc_dk, accumulation.as_left(ds, DTYPE, C), q, C)
+    stored.store(patch, ds.to(DTYPE), params.keys - keys.first, C)
     return acc_dk, acc_dv
 
 
 @gluon.jit
-def _stream_copy(copy, slot, first, count, params, DIM: gl.constexpr, C: gl.constexpr):
-    """`first` is counted in the panel."""
+def _step(acc_dk, acc_dv, keys, queries, mask, first_patch, tile, step, params, C: gl.constexpr):
+    streams = queries.q + queries.d_out + queries.terms
+    ahead = stream.begin_step(streams, step, C)
+    for within in gl.static_range(0, C.tile_m, C.subtile):
+        p, ds = _p_and_ds(keys, queries, mask, tile, step, within, params, C)
+        q, d_out = stream.view(queries.q, step, within, C), stream.view(queries.d_out, step, within, C)
+        patch = first_patch + stored.patches_before(gl.to_tensor(within))
+        acc_dk, acc_dv = _add_products(acc_dk, acc_dv, p, ds, q, d_out, keys, patch, params, q[0].dtype, C)
+    stream.end_step(streams, step, ahead, C)
+    return acc_dk, acc_dv
+
+
+@gluon.jit
+def _converted_step(acc_dk, acc_dv, keys, queries, mask, first_patch, tile, step, params, C: gl.constexpr):
+    """The scores read q and dO, and the sums their copies. Each pair arrives while the other is read."""
+    gl.static_assert(C.stages == 1 and C.subtile == C.tile_m)
+    stream.take_turns(queries.q16 + queries.d_out16, step, C)
+    p, ds = _p_and_ds(keys, queries, mask, tile, step, 0, params, C)
+    stream.take_turns(queries.q + queries.d_out + queries.terms, step + 1, C)
+    q, d_out = stream.view(queries.q16, step, 0, C), stream.view(queries.d_out16, step, 0, C)
+    return _add_products(acc_dk, acc_dv, p, ds, q, d_out, keys, first_patch, params, gl.bfloat16, C)
+
+
+@gluon.jit
+def _stream_copy(copy, slot, first, count, origin, params, DIM: gl.constexpr, C: gl.constexpr):
     if C.converted:
-        start = conversion.head_in(copy, slot, params.panel.queries, DIM) + first.to(gl.int64) * DIM
+        start = conversion.head_in(copy, slot, params.panel.queries, DIM)
+        start += (first - origin.queries * panels.GRAIN).to(gl.int64) * DIM
         return stream.of_tokens(pieces.converted_tokens(start, count, DIM), DIM, C)
     else:
         return ()
 
 
 @gluon.jit
-def _stream_queries(q, d_out, stats, less_deltas, batch, head, first, count, params, C: gl.constexpr):
-    offset = row_offsets(batch, head, first.to(gl.int64), params)
-    q = pieces.tokens_of(q + first * params.q.token, params.q, batch, head, count)
-    d_out = pieces.tokens_of(d_out + first * params.d_out.token, params.d_out, batch, head, count)
-    terms = stats + offset, stats + log_sum_offset(params) + offset, less_deltas + offset
-    return stream.of_tokens(q, C.dim, C), stream.of_tokens(d_out, C.v_dim, C), stream.of_numbers(terms, count, C)
+def _stream_queries(x, batch, head, slot, first, count, origin, params, C: gl.constexpr):
+    row = row_offsets(batch, head, first.to(gl.int64), params)
+    if C.float16_accumulation:
+        terms = x.less_deltas + row, x.offsets + offsets.place_of(slot, first, origin, params)
+        counts = count, gl.cdiv(count, C.tile_m) * C.tile_m
+    else:
+        terms, counts = (
+            (x.less_deltas + row, x.stats + row, x.stats + log_sum_offset(params) + row),
+            (count, count, count),
+        )
+    q = pieces.tokens_of(x.q + first * params.q.token, params.q, batch, head, count)
+    d_out = pieces.tokens_of(x.d_out + first * params.d_out.token, params.d_out, batch, head, count)
+    return Queries(
+        stream.of_tokens(q, C.dim, C),
+        stream.of_tokens(d_out, C.v_dim, C),
+        stream.of_numbers(terms, counts, C),
+        _stream_copy(x.q16, slot, first, count, origin, params, C.dim, C),
+        _stream_copy(x.d_out16, slot, first, count, origin, params, C.v_dim, C),
+    )
 
 
 @gluon.jit
-def _mainloop(q, k, v, d_out, mask, stats, less_deltas, ds, q16, d_out16, origin, params, C: gl.constexpr):
+def _mainloop(x, ds, origin, params, C: gl.constexpr):
+    STEP: gl.constexpr = _converted_step if C.converted else _step
     tile = _own_keys(origin, params, C)
-    k = pieces.load(pieces.tokens_of(k, params.k, tile.batch, tile.head, params.keys), tile.first, C.dim, C)
-    v = pieces.load(pieces.tokens_of(v, params.v, tile.batch, tile.head, params.keys), tile.first, C.v_dim, C)
-    kept = mask_gluon.is_kept(mask, tile, row_indices(tile.first, C), params, C)[:, None] if C.mask.packed else ()
+    k = pieces.load(pieces.tokens_of(x.k, params.k, tile.batch, tile.head, params.keys), tile.first, C.dim, C)
+    v = pieces.load(pieces.tokens_of(x.v, params.v, tile.batch, tile.head, params.keys), tile.first, C.v_dim, C)
+    kept = mask_gluon.is_kept(x.mask, tile, row_indices(tile.first, C), params, C)[:, None] if C.mask.packed else ()
     keys = Keys(pieces.hold(k, C.resident, C), pieces.hold(v, C.resident - pieces.count(C.dim), C), tile.first, kept)
 
     acc_dk, acc_dv = accumulation.empty(C.dim, C), accumulation.empty(C.v_dim, C)
     for member in range(params.heads // params.kv_heads):
         own, group = _own_keys(origin, params, C), params.heads // params.kv_heads
         start, end = panels.queries_for(own, C.tile_n, C.tile_m, origin, params, C)
-        head, slot = own.head * group + member, own.slot * group + member
-        count, panel_start = end - start, origin.queries * panels.GRAIN
-        queries = Queries(
-            *_stream_queries(q, d_out, stats, less_deltas, own.batch, head, start, count, params, C),
-            _stream_copy(q16, slot, start - panel_start, count, params, C.dim, C),
-            _stream_copy(d_out16, slot, start - panel_start, count, params, C.v_dim, C),
-        )
+        head, slot, panel_start = own.head * group + member, own.slot * group + member, origin.queries * panels.GRAIN
+        queries = _stream_queries(x, own.batch, head, slot, start, end - start, origin, params, C)
         ds_rows = ds + panels.ds_offset(slot, own.first, panel_start, origin, params)
-        streams = queries.q + queries.d_out + queries.terms + queries.q16 + queries.d_out16
+        streams = queries.q + queries.d_out + queries.terms
         stream.start(streams, C)
-        for step in range(gl.cdiv(count, C.tile_m)):
-            ahead = stream.begin_step(streams, step, C)
+        for step in range(gl.cdiv(end - start, C.tile_m)):
             seen = WorkTile(own.batch, head, start + step * C.tile_m)
-            strip = ds_rows + (seen.first - panel_start) // panels.STRIP * panels.strip_stride(params)
-            first_patch = strip + stored.patches_before(seen.first)
-            acc_dk, acc_dv = _step(acc_dk, acc_dv, keys, queries, mask, first_patch, seen, step, params, C)
-            stream.end_step(streams, step, ahead, C)
+            strip = ds_rows + (seen.first - panel_start).to(gl.uint32) // panels.STRIP * panels.strip_stride(params)
+            first_patch = strip + stored.patches_before(seen.first.to(gl.uint32))
+            acc_dk, acc_dv = STEP(acc_dk, acc_dv, keys, queries, x.mask, first_patch, seen, step, params, C)
         stream.finish(streams, C)
     return acc_dk, acc_dv
 
@@ -149,17 +192,19 @@ def _epilogue(k_terms, v_terms, dk, dv, dk_sums, dv_sums, origin, params, C: gl.
 
 @gluon.jit
 def mma_backward(
-    q, k, v, d_out, mask, stats, less_deltas, ds, dk, dv, dk_sums, dv_sums, q16, d_out16, origin, params, C: gl.constexpr
-):
+    q, k, v, d_out, mask, stats, less_deltas, offsets, q16, d_out16, ds, dk, dv, dk_sums, dv_sums, origin, params,
+    C: gl.constexpr,
+):  # fmt: skip
     if not panels.exists(_own_keys(origin, params, C), params.keys, params):
         return
+    inputs = Inputs(q, k, v, d_out, mask, stats, less_deltas, offsets, q16, d_out16)
     if C.float16_accumulation:
-        acc_dk, acc_dv = _mainloop(q, k, v, d_out, mask, stats, less_deltas, ds, q16, d_out16, origin, params, C)
+        acc_dk, acc_dv = _mainloop(inputs, ds, origin, params, C)
         k_terms, dk_stands = _finish_float16(acc_dk, q16, origin, params, C.dim, C)
         v_terms, dv_stands = _finish_float16(acc_dv, d_out16, origin, params, C.v_dim, C)
         if dk_stands & dv_stands:
             _epilogue(k_terms, v_terms, dk, dv, dk_sums, dv_sums, origin, params, C)
             return
     F: gl.constexpr = accumulation.in_float32(C)
-    acc_dk, acc_dv = _mainloop(q, k, v, d_out, mask, stats, less_deltas, ds, q16, d_out16, origin, params, F)
+    acc_dk, acc_dv = _mainloop(inputs, ds, origin, params, F)
     _epilogue(acc_dk.sums, acc_dv.sums, dk, dv, dk_sums, dv_sums, origin, params, F)

@@ -23,7 +23,7 @@ from attnproc_kernels.attention.common.indexing import WorkTile, kv_head_of, log
 from attnproc_kernels.attention.common.params import Params
 from attnproc_kernels.attention.common.softmax import finite_or_zero, normalisers, rescaling, unnormalised_p
 from attnproc_kernels.attention.common.votes import reached_in_warp
-from attnproc_kernels.attention.mma import accumulation, conversion, pieces, qk_int8, row_sums, stream
+from attnproc_kernels.attention.mma import accumulation, conversion, offsets, pieces, qk_int8, row_sums, stream
 from attnproc_kernels.attention.mma.accumulation import Accumulator, Weighted
 from attnproc_kernels.attention.mma.pieces import Held
 from attnproc_kernels.attention.mma.row_sums import RowSums
@@ -32,8 +32,6 @@ from attnproc_kernels.attention.mma.tile import accumulator, has_step, is_full_s
 
 # Of a row's sum. Beyond it, the factor that would bring the sum down to a later reference could underflow to zero.
 _RANGE = gl.constexpr(2.0**100)
-# Of a reference, in octaves. Beyond it, the reference's rounding would show in P.
-_LARGEST_OFFSET = gl.constexpr(2.0**10)
 
 
 class Context(NamedTuple):
@@ -93,7 +91,7 @@ def _weighted_p(row_sum, scores, scale_log2, offset):
 def _fixed_max(state, ctx, step, C: gl.constexpr):
     offset = gl.fma(state.row_ref, -ctx.params.scale_log2, C.max_offset)
     # A row whose offset is too large is made to overflow.
-    offset = gl.where(gl.abs(offset) < _LARGEST_OFFSET, offset, float("inf"))
+    offset = gl.where(gl.abs(offset) < offsets.LARGEST, offset, float("inf"))
     scale_log2, _ = gl.broadcast(ctx.params.scale_log2, offset)
     if ctx.q_scales is not None:
         scale_log2 *= ctx.q_scales
@@ -114,7 +112,7 @@ def _fixed_max(state, ctx, step, C: gl.constexpr):
 def _lse_so_far(state, scale_log2, C: gl.constexpr):
     """As a score. With that as its reference, a row seldom overflows again."""
     octaves = gl.log2(row_sums.total(state.row_sum.rounded, state.row_ref)) - C.max_offset
-    is_fine_enough = gl.abs(state.row_ref * scale_log2) < _LARGEST_OFFSET
+    is_fine_enough = gl.abs(state.row_ref * scale_log2) < offsets.LARGEST
     return gl.where(is_fine_enough & (octaves > 0), state.row_ref + octaves / scale_log2, state.row_ref)
 
 
@@ -246,7 +244,9 @@ def _finish_float16(state, v16, params, C: gl.constexpr):
     """(the output, whether it may stand)"""
     tile = own_tile(params.queries, params.heads, C)
     # A sum of P that left its range makes its row NaN.
-    inverse = gl.where(row_sums.total(state.row_sum.rounded, state.row_ref) < _RANGE, _inverse_sums(state), float("nan"))
+    inverse = gl.where(
+        row_sums.total(state.row_sum.rounded, state.row_ref) < _RANGE, _inverse_sums(state), float("nan")
+    )
     copy = _converted_head(v16, tile, params, C) if C.converted else None
     exists = row_indices(tile.first, C) < params.queries
     return accumulation.finish(accumulation.times(state.acc_o, inverse), copy, exists, C.v_dim, C)

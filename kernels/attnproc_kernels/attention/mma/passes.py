@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,8 +12,9 @@ from attnproc_kernels.attention.common import block_sparse, launches
 from attnproc_kernels.attention.common.binder import Launch, Pass
 from attnproc_kernels.attention.common.launches import Stage
 from attnproc_kernels.attention.common.panel_sizes import Grid
+from attnproc_kernels.attention.common.panels import GRAIN
 from attnproc_kernels.attention.common.params import Inputs, Params
-from attnproc_kernels.attention.mma import conversion, tuning
+from attnproc_kernels.attention.mma import conversion, offsets, tuning
 from attnproc_kernels.attention.mma.backward import mma_backward
 from attnproc_kernels.attention.mma.dq import mma_dq
 from attnproc_kernels.attention.mma.forward import mma_forward
@@ -39,12 +41,10 @@ def backward(
     main = first_that_fits([variant("backward", problem, card, accumulation, tiles.get("backward"))], card)
     dq = first_that_fits([variant("dq", problem, card, accumulation, tiles.get("dq"))], card)
     stages = {"backward": Stage(main, launches.by_key_tile), "dq": Stage(dq, launches.by_query_tile)}
-    if converts := main.config.converted:
-        tensors = launches.backward_tensors(conversion.convert_panel, problem, main.config.mask, converts)
-        convert = Variant(conversion.convert_panel, tensors, Params, _dims(main), problem.vector, conversion.WARPS)
-        stages = {"convert": Stage(convert, _by_panel_channels)} | stages
+    if in_float16 := accumulation == "float16":
+        stages = _preparations(main, problem) | stages
     slots = launches.slots(main, card)
-    grid = Grid(main.config.tile_m, main.config.tile_n, slots, card.multiprocessors, converts=converts)
+    grid = Grid(main.config.tile_m, main.config.tile_n, slots, card.multiprocessors, float16_accumulation=in_float16)
     return launches.backward_pass(stages, main.config.mask, grid, problem)
 
 
@@ -101,9 +101,26 @@ def variant(
         v16 = launches.COPY if config.converted else None
         tensors = (*launches.forward_tensors(problem, config.mask), None, None, None, v16)
     else:
-        tensors = launches.backward_tensors(_KERNELS[kernel], problem, config.mask, config.converted)
+        tensors = launches.backward_tensors(_KERNELS[kernel], problem, config.mask, config.float16_accumulation)
     registers = launches.ALL_REGISTERS if kernel == "backward" else None
     return Variant(_KERNELS[kernel], tensors, Params, config, problem.vector, tiles.warps, registers=registers)
+
+
+def _preparations(main: Variant, problem: Problem) -> dict[str, Stage]:
+    """What float16 accumulation needs of each panel."""
+
+    def stage(kernel: Any, config: Any, warps: int, bind: launches.Bind) -> Stage:
+        tensors = launches.backward_tensors(kernel, problem, main.config.mask, True)
+        return Stage(Variant(kernel, tensors, Params, config, problem.vector, warps), bind)
+
+    stages = {"offsets": stage(offsets.fold_statistics, GRAIN.value, 4, _by_grain)}
+    if main.config.converted:
+        stages["convert"] = stage(conversion.convert_panel, _dims(main), conversion.WARPS, _by_panel_channels)
+    return stages
+
+
+def _by_grain(fold: Variant, inputs: Inputs, params: Params) -> Launch:
+    return fold.bind(inputs.q.device, launches.query_tiles(params, GRAIN.value), params)
 
 
 def _dims(main: Variant) -> conversion.Dims:
@@ -118,7 +135,9 @@ def _by_panel_channels(convert: Variant, inputs: Inputs, params: Params) -> Laun
 def _route_variant(route: int, problem: Problem, card: Card, skips: bool, accumulation: Accumulation) -> Variant:
     listed, quantised = skips and route != EXACT, route == QUANTISED
     problem = replace(problem, mask_dtype=None) if listed else problem
-    exact = variant("forward", problem, card, accumulation, tuning.INT8[accumulation][problem.dim] if quantised else None)
+    exact = variant(
+        "forward", problem, card, accumulation, tuning.INT8[accumulation][problem.dim] if quantised else None
+    )
     q, k, v, out, _, mask, *_, v16 = exact.tensors
     tensors = (
         q,

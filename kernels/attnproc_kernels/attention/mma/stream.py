@@ -44,14 +44,14 @@ def of_tokens(source, DIM: gl.constexpr, C: gl.constexpr):
 
 
 @gluon.jit
-def of_numbers(starts, count, C: gl.constexpr):
+def of_numbers(starts, counts, C: gl.constexpr):
     """Up to four arrays of one float a token, as the channels of one piece."""
     channel = gl.arange(0, 4, gl.SliceLayout(0, gl.BlockedLayout([1, 1], [32, 1], [1, C.warps], [0, 1])))[None, :]
-    start = starts[0]
+    start, count = starts[0], gl.where(channel == 0, counts[0], 0)
     for i in gl.static_range(1, len(starts)):
-        start = gl.where(channel == i, starts[i], start)
+        start, count = gl.where(channel == i, starts[i], start), gl.where(channel == i, counts[i], count)
     buffers = gl.allocate_shared_memory(gl.float32, [C.stages, C.streamed, 4], gl.SwizzledSharedLayout(1, 1, 1, [0, 1]))
-    return ((buffers, pieces.Tokens(start, gl.to_tensor(1), gl.where(channel < len(starts), count, 0))),)
+    return ((buffers, pieces.Tokens(start, gl.to_tensor(1), count)),)
 
 
 @gluon.jit
@@ -109,6 +109,14 @@ def end_step(streams, step, ahead, C: gl.constexpr, blocks=None):
         _land(streams, ahead)
     else:
         _fetch(streams, step + C.stages, C, blocks)
+
+
+@gluon.jit
+def take_turns(idle, step, C: gl.constexpr):
+    """For two sets of streams with one buffer each, which a step reads in turn: await one, and refill the other."""
+    async_copy.wait_group(0)
+    barrier()
+    _fetch(idle, step, C, None)
 
 
 @gluon.jit

@@ -128,7 +128,7 @@ GEFORCE: Table = {
     for dtype in ("float16", "bfloat16")
     for kernel, tiles in (
         ("forward", Tiles(64, 32, 32, 4, 2)),
-        ("backward", Tiles(64, 16, 16, 4, 2)),
+        ("backward", Tiles(64, 16, 16, 4, 0, 1)),
         ("dq", Tiles(64, 32, 16, 4, 0, 3)),
     )
 }

@@ -204,7 +204,7 @@ def test_the_panels_of_any_call_fit_the_workspace(shape, stores_p):
     q, k = (torch.empty(batch, *sizes, dim, device="meta") for sizes in ((queries, heads), (keys, kv_heads)))
     problem, grid = Problem.of(q, k, None, False, 1.0, True), panel_sizes.Grid(32, 128, 164, 82, stores_p)
     params = panel_sizes.choose(Params.of(Inputs(q, k, k, None, 1.0), 32, 128), problem, grid, WORKSPACE)
-    taken, deltas = panel_sizes.Workspace.of(params, problem).bytes(problem, grid), 4 * batch * heads * queries
+    taken, deltas = panel_sizes.Workspace.of(params, problem, grid).bytes(problem, grid), 4 * batch * heads * queries
     assert WORKSPACE // 16 < taken + deltas <= WORKSPACE + 4 * q.numel()
 
 
@@ -213,7 +213,7 @@ def workspace_beside_a_bias(bias_shape, batch, heads, tokens, dim=64):
     q, bias = torch.empty(batch, tokens, heads, dim, device="meta"), torch.empty(bias_shape, device="meta")
     problem, grid = Problem.of(q.half(), q, bias, False, 1.0, True, True), panel_sizes.Grid(32, 64, 164, 82)
     params = panel_sizes.choose(Params.of(Inputs(q, q, q, bias, 1.0), 32, 64), problem, grid, WORKSPACE)
-    return panel_sizes.Workspace.of(params, problem).bytes(problem, grid) + 4 * q[..., 0].numel() - 4 * q.numel()
+    return panel_sizes.Workspace.of(params, problem, grid).bytes(problem, grid) + 4 * q[..., 0].numel() - 4 * q.numel()
 
 
 @pytest.mark.parametrize("varies", [*itertools.product([0, 1], repeat=3)], ids=str)
