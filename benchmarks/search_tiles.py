@@ -67,7 +67,8 @@ def entries(architecture: int, accumulation: Accumulation) -> Iterator[Entry]:
     lengths = (False, True) if accumulation == "float32" else (False,)
     for few_keys, kernel, dtype, dim in itertools.product(lengths, get_args(Kernel), dtypes, DIMS):
         entry = Entry(kernel, Problem(dtype, dim, dim, few_keys=few_keys, training=kernel != "forward"), accumulation)
-        if dim <= tuning.widest(kernel, architecture) and (place := (tuning.purpose(*entry), dim)) not in seen:
+        place = tuning.purpose(*entry), dim
+        if dim <= tuning.widest(kernel, architecture, accumulation) and place not in seen:
             seen.add(place)
             yield entry
 

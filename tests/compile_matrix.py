@@ -12,6 +12,7 @@ import sys
 import tempfile
 import traceback
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 import triton
@@ -24,18 +25,19 @@ from attnproc_kernels.attention.hopper import passes as hopper
 from attnproc_kernels.attention.hopper.tuning import backward_refusals
 from attnproc_kernels.attention.mma import passes as mma
 from attnproc_kernels.attention.mma import pieces
-from attnproc_kernels.attention.mma.tuning import TABLES, purpose
+from attnproc_kernels.attention.mma.tuning import TABLES, purpose, table
 from attnproc_kernels.attention.portable import passes as portable
 from attnproc_kernels.attention.problem import Problem
 from attnproc_kernels.attention.tolerance.family import FamilyRoutes
 from attnproc_kernels.attention.tolerance.kernels import TolerantKernels
 from attnproc_kernels.prologue.launchers import representative_variants
-from attnproc_kernels.runtime import DoesNotFit, cuda_driver
+from attnproc_kernels.runtime import DoesNotFit, cuda_driver, peak
 from attnproc_kernels.runtime.launch import MOST_LOCAL_MEMORY, Card, Descriptor, Integers, number_types
 from benchmarks.search_tiles import candidates, entries, spilled_bytes
 
 KB = 1024
 MOST_MASKED_SPILLS = 32  # loads and stores, in a loop of about a thousand instructions
+MOST_FLOAT16_SPILLS = 8  # in one of about seven hundred
 CARDS = {
     "sm75": Card(GPUTarget("cuda", 75, 32), 64 * KB, 40),
     "sm80": Card(GPUTarget("cuda", 80, 32), 163 * KB, 108),
@@ -112,6 +114,17 @@ MMA = [
 ]
 # Only the backward kernel takes these.
 MMA_BACKWARD = [Problem(BF16, 128, 128, BF16, mask_by_query=True, prescaled=True, training=True, mask_vector=8)]
+# With float16 accumulation: SDXL, SD3 and Flux, whose first loops must not spill much, and then the other entries.
+GEFORCE = [
+    Problem(FP16, 64, 64),
+    Problem(FP16, 64, 64, training=True),
+    Problem(BF16, 64, 64, training=True),
+    Problem(BF16, 128, 128, training=True),
+]
+GEFORCE_OTHERS = [
+    *(Problem(FP16, dim, dim, torch.bool, training=training) for dim in (40, 80, 128) for training in (False, True)),
+    *(Problem(BF16, dim, dim, torch.bool, causal=dim == 80, training=True) for dim in (40, 80)),
+]
 # The tiles of the plan's kernels go by the head dim.
 TOLERANT = [Problem(BF16, 128, 128), Problem(FP16, 64, 64, torch.bool)]
 
@@ -147,6 +160,18 @@ def hopper_backward(problem, card):
 
 def mma_kernels(problem, card):
     return Binder(problem, mma.forward(problem, card), mma.backward(problem, card) if problem.training else None)
+
+
+def geforce_kernels(problem, card):
+    backward = mma.backward(problem, card, "float16") if problem.training else None
+    return Binder(problem, mma.forward(problem, card, "float16"), backward)
+
+
+def geforce_routes(problem, card):
+    passes = mma.routes(problem, card, True, "float16")
+    return SimpleNamespace(
+        variants={(route, name): x for route in passes for name, x in passes[route].variants.items()}
+    )
 
 
 def mma_backward(problem, card):
@@ -199,6 +224,7 @@ def check_variant(variant, card):
             assert_no_barrier_where_warps_part(compiled)
     if compiled.name.startswith("mma_"):
         assert "mma.sync" in compiled.asm["ptx"], f"{compiled.name} does not use the tensor cores"
+        assert (".f16.f16.f16.f16" in compiled.asm["ptx"]) == variant.config.float16_accumulation
     if compiled.name == "hopper_forward":
         assert not any(spills := spills_by_loop(compiled)), f"its loops spill: {spills} instructions"
         assert spilled_bytes(compiled) <= MOST_LOCAL_MEMORY, "a card would give this tiling up for the next"
@@ -212,10 +238,9 @@ def check_variant(variant, card):
 
 def warps_may_part(variant):
     """Whether it has the fixed-max softmax in float16, where each warp decides for itself to raise its references."""
-    always_online = (
-        variant.config.few_keys if variant.kernel.__name__ == "mma_forward" else variant.config.always_online
-    )
-    return variant.tensors[2].dtype == FP16 and not always_online
+    config, is_mma = variant.config, variant.kernel.__name__ == "mma_forward"
+    never_votes = config.few_keys or config.float16_accumulation if is_mma else config.always_online
+    return variant.tensors[2].dtype == FP16 and not never_votes
 
 
 def assert_no_barrier_where_warps_part(compiled):
@@ -254,7 +279,7 @@ def ptxas_notes(compiled):
 def beside_attention(name):
     if name == "sm75":
         return [*representative_variants(FP16), swiglu.variant(FP16)]
-    return [*representative_variants(BF16), swiglu.variant(BF16)]
+    return [*representative_variants(BF16), swiglu.variant(BF16), *[peak.VARIANT] * (name == "sm86")]
 
 
 def portable_problems(name):
@@ -267,9 +292,13 @@ def portable_problems(name):
 def mma_problems(name):
     if CARDS[name].target.arch not in TABLES:
         return []
-    # These two have sm86's table and no less shared memory, so its run covers the other entries.
-    problems = MMA_UNSPILLED + (MMA[:1] if name in ("sm80", "sm89") else MMA)
+    # These two have sm86's table and no less shared memory, so its run covers the other entries. sm89 has its code too.
+    problems = {"sm80": MMA_UNSPILLED + MMA[:1], "sm89": MMA[:1]}.get(name, MMA_UNSPILLED + MMA)
     return [problem for problem in problems if name != "sm75" or problem.dtype == FP16]
+
+
+def geforce_problems(name):
+    return {"sm86": GEFORCE + GEFORCE_OTHERS, "sm89": GEFORCE[-1:], "sm120": GEFORCE}.get(name, [])
 
 
 def check(job):
@@ -285,6 +314,9 @@ def check(job):
                 # The backward kernel may put a counter aside around its main loop, once for each head.
                 spills = sum(spills_by_loop(compiled)) if compiled.name == "mma_backward" else spilled_bytes(compiled)
                 assert not spills, f"{compiled.name} spills"
+            if kernels is geforce_kernels and problem in GEFORCE and name == "sm86" and variant.kernel.is_gluon():
+                spills = spills_by_loop(variant.compile(CARDS[name].target))[0]
+                assert spills <= MOST_FLOAT16_SPILLS, f"{variant.kernel.__name__} spills: {spills} instructions"
     except DoesNotFit as error:
         return may_fall_back(problem), f"{label} falls back: {error}"
     except Exception:
@@ -292,11 +324,11 @@ def check(job):
     return True, f"{label} {max(variant.shared_memory(CARDS[name]) for variant in variants):7,} bytes"
 
 
-def assert_the_search_fills_the_table(card):
+def assert_the_search_fills_the_table(card, accumulation):
     """What `search_tiles` prints replaces a whole table."""
-    searched = [entry for entry in entries(card.target.arch) if any(candidates(entry, card))]
+    searched = [entry for entry in entries(card.target.arch, accumulation) if any(candidates(entry, card))]
     found = {(purpose(*entry), sum(pieces.widths(entry.problem.dim))) for entry in searched}
-    wanted = {(each, width) for each, by_width in TABLES[card.target.arch].items() for width in by_width}
+    wanted = {(each, width) for each, by_width in table(card.target.arch, accumulation).items() for width in by_width}
     assert found == wanted, f"the search and the table differ in {found ^ wanted}"
 
 
@@ -307,6 +339,8 @@ def list_jobs(names):
     small = [("sm90", small_portable_kernels, Problem(BF16, dim, dim, training=True)) for dim in (128, 512)]
     jobs = jobs + small if "sm90" in names else []
     jobs += [(name, mma_kernels, problem) for name in names for problem in mma_problems(name)]
+    jobs += [(name, geforce_kernels, problem) for name in names for problem in geforce_problems(name)]
+    jobs += [(name, geforce_routes, TOLERANT[0]) for name in names if name in ("sm86", "sm120")]
     jobs += [(name, mma_backward, each) for name in names if name in ("sm86", "sm120") for each in MMA_BACKWARD]
     jobs += [(name, portable_kernels, problem) for name in names for problem in portable_problems(name)]
     jobs += [(name, skipping_kernels, each) for name in names if name in ("sm86", "sm90", "sm120") for each in TOLERANT]
@@ -315,8 +349,8 @@ def list_jobs(names):
 
 
 def main(names):
-    for name in ("sm75", "sm86"):
-        assert_the_search_fills_the_table(CARDS[name])
+    for name, accumulation in ("sm75", "float32"), ("sm86", "float32"), ("sm86", "float16"):
+        assert_the_search_fills_the_table(CARDS[name], accumulation)
     jobs = list_jobs(names)
     print(f"Triton {triton.__version__}")
     failed = 0

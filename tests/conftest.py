@@ -13,6 +13,7 @@ from attnproc_kernels.attention.mma.tuning import TABLES
 from attnproc_kernels.runtime import cards
 
 ARCHITECTURE = cards.architecture(torch.device("cuda")) if torch.cuda.is_available() else None
+ON_GEFORCE = torch.cuda.is_available() and cards.is_geforce(torch.device("cuda"))
 
 if not torch.cuda.is_available():
     # Triton reads this when a kernel is defined, so it is set before any test module is imported.
@@ -25,6 +26,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a GPU")
     config.addinivalue_line("markers", "hopper: needs a GPU of compute capability 9.0")
     config.addinivalue_line("markers", "mma: needs a card of the mma kernels, or ATTNPROC_AS_CARD")
+    config.addinivalue_line("markers", "geforce: needs a GeForce card from the RTX 30 on, or ATTNPROC_AS_CARD=rtx3090")
     config.addinivalue_line("markers", "not_on_turing: needs bfloat16 or the portable kernels")
     config.addinivalue_line("markers", "tolerant: needs a card on which a tolerance takes effect")
     config.addinivalue_line("markers", "tiling(name): every shape gets this tiling of the Hopper kernels")
@@ -42,6 +44,8 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU of compute capability 9.0")
     if item.get_closest_marker("mma") and ARCHITECTURE not in TABLES:
         pytest.skip("needs a GPU of compute capability 7.5, 8.x or 12.0, or a newer one and ATTNPROC_AS_CARD")
+    if item.get_closest_marker("geforce") and not ON_GEFORCE:
+        pytest.skip("needs a GeForce card from the RTX 30 on, or a Hopper card and ATTNPROC_AS_CARD=rtx3090")
     if item.get_closest_marker("tolerant") and ARCHITECTURE not in {90, *TABLES} - {75}:
         pytest.skip("needs a GPU of compute capability 8.x, 9.0 or 12.0")
     parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
@@ -78,6 +82,15 @@ def quicker_interpreter():
             return launch(*arguments, **options)
 
     with mock.patch.object(interpreter.GridExecutor, "__call__", launch_patching_once):
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def short_calls_in_float16():
+    """On a GeForce card the tests' small shapes take the path of long calls. ATTNPROC_AS_CARD=sm86 tests the other."""
+    with pytest.MonkeyPatch.context() as patch:
+        if ON_GEFORCE:
+            patch.setattr("attnproc_kernels.attention.mma.tuning.TOKENS_FOR_FLOAT16", 0)
         yield
 
 

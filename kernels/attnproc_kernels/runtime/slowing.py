@@ -1,7 +1,8 @@
 """Slow a Hopper card to a GeForce card's tensor rate, and limit it to that card's occupancy. Memory stays Hopper's.
 
 A GeForce multiprocessor does 512 FLOP a clock with float32 accumulation, twice that with float16 accumulation, and four
-times that in 8 bits. So each `mma.sync` is followed by products of zeros, which change no bit, until it takes that long.
+times that in 8 bits. So each `mma.sync` is followed by products with zeros, which change no sum, until it takes that
+long.
 """
 
 import itertools
@@ -16,7 +17,8 @@ _MMA = re.compile(
     r"(mma\.sync\.aligned\.m16n8k\d+\.row\.col\.(?:satfinite\.)?(\w+)\.\S+)\s*(\{.*?\}),\s*(\{.*?\})[^;]*;"
 )
 _BODY = re.compile(r"\.entry[^{]*\{")
-# Grids have one axis. A zero that the assembler could see, it would make anew for most products, which takes time.
+# These are zero because grids have one axis. Zeros that the assembler can see through are made anew for most products,
+# and those instructions would slow a kernel by another tenth.
 _ZEROS = """
 .reg .b32 zero0, zero1, lane;
 mov.u32 zero0, %ctaid.y; mov.u32 zero1, %ctaid.z; mov.u32 lane, %laneid;

@@ -3,11 +3,23 @@
 import pytest
 import torch
 
+import attnproc
 from attnproc_kernels.attention.problem import BASE_TWO_SCALE
 from tests.captures import LAYERS, captures
-from tests.reference import DEVICE, ON_GPU, Target, in_half_precision, on, rms, run, stock
+from tests.conftest import ON_GEFORCE
+from tests.reference import DEVICE, ON_GPU, Target, in_half_precision, is_key_mask, on, rms, run, stock
 
 LIMIT = 1.25
+LIMIT_OF_FLOAT16_IN_FLOAT16 = 1.5  # Each tile's sum is rounded once more, to the precision of the result.
+
+
+def limit_for(case):
+    if case.q.dtype != torch.float16 or not ON_GEFORCE or case.backend != "mma":
+        return LIMIT
+    backend = "mma" if is_key_mask(case.mask) else "auto"  # as in `Case.attend`
+    q = case.q.detach().requires_grad_()
+    accumulation = attnproc.explain(q, case.k, case.v, mask=case.mask, backend=backend).accumulation
+    return LIMIT_OF_FLOAT16_IN_FLOAT16 if accumulation == "float16" else LIMIT
 
 
 def error_ratios(case):
@@ -22,7 +34,7 @@ def assert_within_limits(label, cases):
     ratios = [error_ratios(case) for case in cases]
     worst = {name: torch.tensor([ratio[name] for ratio in ratios]).max().item() for name in ratios[0]}
     print(f"error ratios, {label}:", ", ".join(f"{name} {ratio:.2f}" for name, ratio in worst.items()))
-    assert all(ratio <= LIMIT for ratio in worst.values()), ratios
+    assert all(ratio <= limit_for(cases[0]) for ratio in worst.values()), ratios
 
 
 @in_half_precision

@@ -1,7 +1,6 @@
 """The mma kernels, and the emulation that runs them on a newer card."""
 
 import itertools
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,32 +13,13 @@ from attnproc.ops.attention import backends, serving, torch_kernels
 from attnproc.ops.attention.arguments import Call
 from attnproc.settings import Settings
 from attnproc_kernels.attention.problem import Problem
-from attnproc_kernels.runtime import cards, interpreter
+from attnproc_kernels.runtime import cards
 from attnproc_kernels.runtime.launch import Card, Variant
 from tests.ops.attention.hard_inputs.test_values import lift
 from tests.reference import DEVICE, HALF, Target, check, on
 
 GPU = torch.device("cuda", 0)
-SHARED_KILOBYTES = {70: 96, 75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 in_both_dtypes = on(*(Target("mma", dtype) for dtype in HALF))
-
-
-@pytest.fixture
-def pretend(monkeypatch):
-    """Describe a card to torch. Nothing may launch on it."""
-
-    def pretend(architecture, as_card=""):
-        major, minor = divmod(architecture, 10)
-        sizes = {"shared_memory_per_block_optin": 1024 * SHARED_KILOBYTES[architecture], "total_memory": 2**30}
-        card = SimpleNamespace(name="A card", major=major, minor=minor, multi_processor_count=7, **sizes)
-        monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: card)
-        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (major, minor))
-        monkeypatch.setattr(torch.version, "hip", None)
-        monkeypatch.setattr(interpreter, "INTERPRETING", False)
-        monkeypatch.setattr(cards, "emulated", cards.emulated.__wrapped__)
-        monkeypatch.setenv("ATTNPROC_AS_CARD", as_card)
-
-    return pretend
 
 
 def first_willing(problem):
@@ -118,6 +98,7 @@ def test_a_card_does_not_emulate_itself(pretend):
         (90, "3090", "one of sm75, sm80, sm86, sm89, rtx3090, not '3090'"),
         (90, "sm90", "one of sm75"),
         (80, "sm86", "needs that card or a newer one.*is sm80"),
+        (89, "rtx3090", "needs an H100 or an H200 to slow down, and A card is sm89"),
         (89, "sm80", "163 KB of shared memory or more, and A card is sm89 with 99 KB"),
     ],
 )

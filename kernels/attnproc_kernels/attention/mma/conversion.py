@@ -24,9 +24,10 @@ _LEAST_EXACT = tl.constexpr(2.0**-17)  # Below it, float16 has fewer bits than b
 
 
 @dataclass(frozen=True)
-class Dims:
+class Config:
     dim: int
     v_dim: int
+    route: int
 
 
 @triton.jit
@@ -89,9 +90,15 @@ def _convert(x, strides, count, copy, slot, length, group, first_channel, DIM: t
 
 
 @triton.jit
-def convert_values(v, v16, params, C: tl.constexpr):
+def convert_values(v, v16, routes, params, C: tl.constexpr):
     batch, head, channel = locate(tl.program_id(0), C.v_dim, params.kv_heads, CHANNELS)
     v, slot = head_of(v, params.v, batch, head), batch * params.kv_heads + head
+    if routes is not None:  # Under a tolerance, a launch serves only the heads on its route.
+        group, takers = params.heads // params.kv_heads, 0
+        for member in range(group):
+            takers += tl.load(routes + slot * group + member) == C.route
+        if takers == 0:
+            return
     _convert(v, params.v, params.keys, v16, slot, params.keys, 1, channel, C.v_dim)
 
 

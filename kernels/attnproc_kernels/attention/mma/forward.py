@@ -18,6 +18,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from attnproc_kernels.attention.common import mask_gluon
+from attnproc_kernels.attention.common.block_mask import TILE_BITS, count_tiles
 from attnproc_kernels.attention.common.block_range import BlockRange, first_token, key_blocks, listed_blocks
 from attnproc_kernels.attention.common.indexing import WorkTile, kv_head_of, log_sum_offset, row_offsets
 from attnproc_kernels.attention.common.params import Params
@@ -224,7 +225,8 @@ def _attend(q, k, v, mask, lists, grid, v16, params, C: gl.constexpr, ONLINE: gl
         values = pieces.tokens_of(v, params.v, batch, kv_head, params.keys)
     blocks = key_blocks(first, C.tile_m, params, C)
     if lists is not None:
-        blocks = listed_blocks(blocks, lists, gl.program_id(0), C)
+        strip = (batch * params.heads + head).to(gl.int32) * count_tiles(params.queries) + (first >> TILE_BITS)
+        blocks = listed_blocks(blocks, lists, strip, C)
     ctx = Context(held, q_scales, keys, stream.of_tokens(values, C.v_dim, C), mask, blocks, tile, params)
     if ONLINE:
         state = _mainloop(_online, ctx, C)

@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
 from triton import cdiv
 
 from attnproc_kernels.attention.common import block_sparse, launches
@@ -27,11 +26,15 @@ from attnproc_kernels.runtime.launch import Card, Pointer, Variant, first_that_f
 _KERNELS = {"forward": mma_forward, "backward": mma_backward, "dq": mma_dq}
 
 # Triton's hash of a kernel depends on which helpers were hashed before. Without a fixed order its disk cache misses.
-for _kernel in _KERNELS.values():
+for _kernel in (*_KERNELS.values(), conversion.convert_values, conversion.convert_panel, offsets.fold_statistics):
     getattr(_kernel, "cache_key", None)
 
 
 def forward(problem: Problem, card: Card, accumulation: Accumulation = "float32") -> Pass:
+    if problem.training and problem.dtype == torch.float16:
+        # Beside a sink, a chain drops the same small terms for every query. That is well within the output's bound,
+        # but through delta the losses add up in the sink's dK, to several times the error of float32 accumulation.
+        accumulation = "float32"
     return forward_pass(first_that_fits([variant("forward", problem, card, accumulation)], card))
 
 
@@ -61,18 +64,21 @@ def forward_pass(main: Variant) -> Pass:
     plain = launches.forward_pass(main)
     if not main.config.converted:
         return plain
-    tensors = main.tensors[2], launches.COPY
-    convert = Variant(conversion.convert_values, tensors, Params, _dims(main), main.vector, conversion.WARPS)
+    _, _, values, _, _, _, _, routes, _, copy = main.tensors
+    convert = Variant(
+        conversion.convert_values, (values, copy, routes), Params, _converting(main), main.vector, conversion.WARPS
+    )
 
     def bind(inputs: Inputs) -> Launch:
         attend, (batch, keys, kv_heads, v_dim) = plain.bind(inputs), inputs.v.shape
         programs = batch * kv_heads * cdiv(v_dim, conversion.CHANNELS.value)
-        fill = convert.bind(inputs.v.device, programs, Params.of(inputs, 1, 1))
+        fill = convert.bind(inputs.v.device, programs, Params.of(inputs, main.config.tile_m, main.config.tile_n))
 
-        def launch(q: Tensor, k: Tensor, v: Tensor, *others: Tensor | None) -> None:
+        def launch(q: Any, k: Any, v: Any, out: Any, stats: Any, mask: Any, *planned: Any) -> None:
+            lists, routes, grid = planned or (None, None, None)
             v16 = v.new_empty((batch, kv_heads, 1 + keys, v_dim), dtype=launches.COPY.dtype)
-            fill(v, v16)
-            attend(q, k, v, *others, *[None] * (len(main.tensors) - len(others) - 4), v16)
+            fill(v, v16, routes)
+            attend(q, k, v, out, stats, mask, lists, routes, grid, v16)
 
         return launch
 
@@ -115,7 +121,7 @@ def _preparations(main: Variant, problem: Problem) -> dict[str, Stage]:
 
     stages = {"offsets": stage(offsets.fold_statistics, GRAIN.value, 4, _by_grain)}
     if main.config.converted:
-        stages["convert"] = stage(conversion.convert_panel, _dims(main), conversion.WARPS, _by_panel_channels)
+        stages["convert"] = stage(conversion.convert_panel, _converting(main), conversion.WARPS, _by_panel_channels)
     return stages
 
 
@@ -123,8 +129,8 @@ def _by_grain(fold: Variant, inputs: Inputs, params: Params) -> Launch:
     return fold.bind(inputs.q.device, launches.query_tiles(params, GRAIN.value), params)
 
 
-def _dims(main: Variant) -> conversion.Dims:
-    return conversion.Dims(main.config.dim, main.config.v_dim)
+def _converting(main: Variant) -> conversion.Config:
+    return conversion.Config(main.config.dim, main.config.v_dim, main.config.route)
 
 
 def _by_panel_channels(convert: Variant, inputs: Inputs, params: Params) -> Launch:
@@ -135,9 +141,8 @@ def _by_panel_channels(convert: Variant, inputs: Inputs, params: Params) -> Laun
 def _route_variant(route: int, problem: Problem, card: Card, skips: bool, accumulation: Accumulation) -> Variant:
     listed, quantised = skips and route != EXACT, route == QUANTISED
     problem = replace(problem, mask_dtype=None) if listed else problem
-    exact = variant(
-        "forward", problem, card, accumulation, tuning.INT8[accumulation][problem.dim] if quantised else None
-    )
+    tiles = tuning.INT8[accumulation][problem.dim] if quantised else None
+    exact = variant("forward", problem, card, accumulation, tiles)
     q, k, v, out, _, mask, *_, v16 = exact.tensors
     tensors = (
         q,

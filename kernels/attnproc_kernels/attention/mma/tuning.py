@@ -123,20 +123,50 @@ TURING: Table = {
     },
 }
 
+# For float16 accumulation, searched at an emulated RTX 3090's tensor rate. A subtile is what shares a weight.
 GEFORCE: Table = {
-    f"{kernel}, {dtype}": dict.fromkeys((48, 64, 80, 128, 160, 256), tiles)
-    for dtype in ("float16", "bfloat16")
-    for kernel, tiles in (
-        ("forward", Tiles(64, 32, 32, 4, 2)),
-        ("backward", Tiles(64, 16, 16, 4, 0, 1)),
-        ("dq", Tiles(64, 32, 16, 4, 0, 3)),
-    )
+    "forward, float16": {
+        48: Tiles(128, 32, 32, 4, 2),
+        64: Tiles(128, 32, 32, 4, 1),
+        80: Tiles(64, 64, 64, 4, 2),
+        128: Tiles(64, 64, 64, 4, 2, 1),
+    },
+    "forward, bfloat16": {
+        48: Tiles(128, 64, 64, 4, 0),
+        64: Tiles(128, 64, 64, 4, 0),
+        80: Tiles(128, 64, 64, 4, 2),
+        128: Tiles(64, 64, 64, 4, 2, 1),
+    },
+    "backward, float16": {
+        48: Tiles(64, 32, 32, 4, 0),
+        64: Tiles(64, 32, 32, 4, 1),
+        80: Tiles(64, 32, 32, 4, 2),
+        128: Tiles(64, 16, 16, 4, 2),
+    },
+    "backward, bfloat16": {
+        48: Tiles(64, 64, 64, 4, 0, 1),
+        64: Tiles(64, 64, 64, 4, 0, 1),
+        80: Tiles(128, 64, 64, 8, 0, 1),
+        128: Tiles(128, 32, 32, 8, 0, 1),
+    },
+    "dq, float16": {
+        48: Tiles(128, 32, 32, 4, 0, 4),
+        64: Tiles(128, 32, 32, 4, 0, 4),
+        80: Tiles(128, 32, 32, 4, 0, 3),
+        128: Tiles(64, 64, 64, 4, 0),
+    },
+    "dq, bfloat16": {
+        48: Tiles(128, 64, 64, 4, 0),
+        64: Tiles(64, 64, 64, 4, 0, 3),
+        80: Tiles(128, 64, 64, 4, 0, 1),
+        128: Tiles(128, 64, 64, 4, 0, 1),
+    },
 }
 
 # The forward pass on 8-bit q and k, by head dim. All of q then fits the registers.
 INT8 = {
     "float32": {64: Tiles(128, 64, 32, 4, 1), 128: Tiles(128, 32, 32, 4, 2)},
-    "float16": {64: Tiles(128, 64, 32, 4, 1), 128: Tiles(128, 64, 64, 8, 2)},
+    "float16": {64: Tiles(128, 64, 64, 4, 1), 128: Tiles(64, 64, 64, 4, 2)},
 }
 
 TABLES = {75: TURING, 80: AMPERE, 86: AMPERE, 89: AMPERE, 120: AMPERE}
@@ -145,13 +175,16 @@ TABLES = {75: TURING, 80: AMPERE, 86: AMPERE, 89: AMPERE, 120: AMPERE}
 TOKENS_FOR_FLOAT16 = 1024
 
 
-def widest(kernel: Kernel, architecture: int | None) -> int:
+def widest(kernel: Kernel, architecture: int | None, accumulation: Accumulation = "float32") -> int:
     """The largest head dim. Turing has no other kernels to take the backward pass of a wide one."""
+    if accumulation == "float16":  # A wider head leaves the chains no registers, and spills take the gain.
+        return 128
     return 256 if kernel == "forward" and architecture != 75 else 160
 
 
 def gains_in_float16(problem: Problem, queries: int, keys: int) -> bool:
-    return not problem.few_keys and min(queries, keys) >= TOKENS_FOR_FLOAT16
+    is_long = not problem.few_keys and min(queries, keys) >= TOKENS_FOR_FLOAT16
+    return is_long and max(problem.dim, problem.v_dim) <= widest("backward", None, "float16")
 
 
 def purpose(kernel: str, problem: Problem, accumulation: Accumulation) -> str:

@@ -185,7 +185,7 @@ def test_a_thousand_replays_on_a_busy_card_give_the_same_bits(dtype, dim, keys, 
     assert not differs
 
 
-@pytest.mark.parametrize("stores_p", [False, True])
+@pytest.mark.parametrize("way", [{}, {"stores_p": True}, {"float16_accumulation": True}], ids=str)
 @pytest.mark.parametrize(
     "shape",
     [
@@ -199,10 +199,12 @@ def test_a_thousand_replays_on_a_busy_card_give_the_same_bits(dtype, dim, keys, 
     ],
     ids=str,
 )
-def test_the_panels_of_any_call_fit_the_workspace(shape, stores_p):
+def test_the_panels_of_any_call_fit_the_workspace(shape, way):
     batch, heads, kv_heads, queries, keys, dim = shape
     q, k = (torch.empty(batch, *sizes, dim, device="meta") for sizes in ((queries, heads), (keys, kv_heads)))
-    problem, grid = Problem.of(q, k, None, False, 1.0, True), panel_sizes.Grid(32, 128, 164, 82, stores_p)
+    if "float16_accumulation" in way:
+        q, k = q.bfloat16(), k.bfloat16()  # which have copies
+    problem, grid = Problem.of(q, k, None, False, 1.0, True), panel_sizes.Grid(32, 128, 164, 82, **way)
     params = panel_sizes.choose(Params.of(Inputs(q, k, k, None, 1.0), 32, 128), problem, grid, WORKSPACE)
     taken, deltas = panel_sizes.Workspace.of(params, problem, grid).bytes(problem, grid), 4 * batch * heads * queries
     assert WORKSPACE // 16 < taken + deltas <= WORKSPACE + 4 * q.numel()

@@ -90,7 +90,8 @@ def test_a_hundred_runs_with_masks_and_sharp_rows_give_the_same_bits(target, dim
 def test_another_process_gives_the_same_bits(tmp_path, pytestconfig):
     in_float16 = Target("mma" if ARCHITECTURE == 75 else "triton", torch.float16)
     targets = [Target("auto", torch.bfloat16), in_float16, Target("chunked", torch.float32)]
-    cases = [target.case(heads=2, kv_heads=1) for target in targets]
+    lengths = {"queries": 1100, "keys": 1100} if ON_GPU else {}  # Long, so that both processes accumulate alike.
+    cases = [target.case(heads=2, kv_heads=1, **lengths) for target in targets]
     path = tmp_path / "cases.pt"
     torch.save(cases, path)
     command = [sys.executable, "-c", ANOTHER_PROCESS, path, str(torch.get_num_threads())]
