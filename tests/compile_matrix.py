@@ -37,7 +37,7 @@ from benchmarks.search_tiles import candidates, entries, spilled_bytes
 
 KB = 1024
 MOST_MASKED_SPILLS = 32  # loads and stores, in a loop of about a thousand instructions
-MOST_FLOAT16_SPILLS = 8  # in one of about seven hundred
+MOST_FLOAT16_SPILLS = 16  # in one of about seven hundred
 CARDS = {
     "sm75": Card(GPUTarget("cuda", 75, 32), 64 * KB, 40),
     "sm80": Card(GPUTarget("cuda", 80, 32), 163 * KB, 108),

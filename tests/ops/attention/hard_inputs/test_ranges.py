@@ -22,8 +22,9 @@ def assert_each_is_right(case, axis):
     """Each token, or each channel, against its own size. A norm of the whole would see only the largest."""
     exact, default, others = stock(case, torch.float64), stock(case, case.q.dtype, None), {0, 1, 2, 3} - {axis}
     for name, result in run(case).items():
-        size = exact[name].square().mean([*others], keepdim=True).sqrt().clamp(min=1e-300)
-        ours, theirs = ((x - exact[name]) / size for x in (result, default[name]))
+        size = exact[name].square().mean([*others], keepdim=True).sqrt()
+        # A first query that sees one key has a dQ of zero.
+        ours, theirs = (((x - exact[name]) / size)[:, 1:] for x in (result, default[name]))
         assert rms(ours) <= limit_for(case) * rms(theirs), name
 
 
