@@ -67,8 +67,8 @@ def entries(architecture: int, accumulation: Accumulation) -> Iterator[Entry]:
     lengths = (False, True) if accumulation == "float32" else (False,)
     for few_keys, kernel, dtype, dim in itertools.product(lengths, get_args(Kernel), dtypes, DIMS):
         entry = Entry(kernel, Problem(dtype, dim, dim, few_keys=few_keys, training=kernel != "forward"), accumulation)
-        place = tuning.purpose(*entry), dim
-        if dim <= tuning.widest(kernel, architecture, accumulation) and place not in seen:
+        place, is_used = (tuning.purpose(*entry), dim), tuning.accumulation_in(*entry) == accumulation
+        if is_used and dim <= tuning.widest(kernel, architecture, accumulation) and place not in seen:
             seen.add(place)
             yield entry
 

@@ -23,8 +23,6 @@ LOG2_LARGEST = gl.constexpr(4)
 LARGEST = gl.constexpr(2.0**LOG2_LARGEST.value)
 """What a row's largest entry becomes. A chain of 64 products with a converted tensor then cannot overflow."""
 _LEAST_WEIGHT = gl.constexpr(2.0**-126)
-_MAX_FLOAT16 = gl.constexpr("max.xorsign.abs.f16x2 $0, $1, $2;")
-_MAX_BFLOAT16 = gl.constexpr("max.xorsign.abs.bf16x2 $0, $1, $2;")
 _DEPTH = gl.constexpr(16)  # of one mma.sync
 # Of a row's `reach`. In a sum below it, the rounding of subnormal numbers could be as large as that of the result.
 _FLOOR_IN_FLOAT16 = gl.constexpr(2.0**-13 / LARGEST.value)
@@ -62,52 +60,18 @@ def times(acc, factor):
 
 
 @gluon.jit
-def _inverse(x):
-    return gl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [x], gl.float32, True, 1)
-
-
-@gluon.jit
-def _normalised(left):
-    """Each row's largest entry lands on a power of two, where neither it nor its products round."""
-    largest = gl.max(gl.abs(left), 1)
-    weight = gl.fma(largest, 1 / LARGEST, _LEAST_WEIGHT)
-    return Weighted((left * _inverse(weight)[:, None]).to(gl.float16), weight, largest)
-
-
-@gluon.jit
-def _largest_magnitudes(x):
-    """[rows, n] to [rows, 8], in 16 bits and two at a time. The signs mean nothing."""
-    if x.shape[1] == 8:
-        return x
-    else:
-        left, right = x.reshape([x.shape[0], 2, x.shape[1] // 2]).permute((0, 2, 1)).split()
-        ASM: gl.constexpr = _MAX_FLOAT16 if x.dtype == gl.float16 else _MAX_BFLOAT16
-        return _largest_magnitudes(gl.inline_asm_elementwise(ASM, "=r,r,r", [left, right], x.dtype, True, 2))
-
-
-@gluon.jit
-def _shifted(left, C: gl.constexpr):
-    """What has 16 bits already must not be rounded again, so its weights are powers of two."""
-    left = gl.convert_layout(left, tile.accumulator(C), assert_trivial=True)
-    largest = gl.max(gl.abs(widen(_largest_magnitudes(left))), 1)
-    largest = gl.convert_layout(largest, gl.SliceLayout(1, tile.accumulator(C)), assert_trivial=True)
-    LEAST: gl.constexpr = _LEAST_WEIGHT if C.converted else 2.0**-15
-    weight = conversion.power_of_two_below(gl.fma(largest, 2 / LARGEST, LEAST))
-    if C.converted:
-        return Weighted((widen(left) * _inverse(weight)[:, None]).to(gl.float16), weight, largest)
-    else:
-        return Weighted(left * _inverse(weight).to(gl.float16)[:, None], weight, largest)
-
-
-@gluon.jit
 def as_left(x, DTYPE: gl.constexpr, C: gl.constexpr):
     """A subtile of P or dS, as `add` takes it. DTYPE is that of the right side."""
-    if not C.float16_accumulation:
-        return tile.as_operand(x, DTYPE, C)
-    elif x.dtype == gl.float32:
-        return _normalised(x)
+    if C.float16_accumulation:
+        x = gl.convert_layout(x, tile.accumulator(C), assert_trivial=True)
+        x = x if x.dtype == gl.float32 else widen(x)
+        # The largest entry lands on a power of two, where neither it nor its products round.
+        largest = gl.max(gl.abs(x), 1)
+        weight = gl.fma(largest, 1 / LARGEST, _LEAST_WEIGHT)
+        inverse = gl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [weight], gl.float32, True, 1)
+        return Weighted((x * inverse[:, None]).to(gl.float16), weight, largest)
     else:
-        return _shifted(x, C)
+        return tile.as_operand(x, DTYPE, C)
 
 
 @gluon.jit
@@ -163,10 +127,8 @@ def finish(acc, copy, exists, DIM: gl.constexpr, C: gl.constexpr):
             # While the weights add up to 1 or less, a subnormal chain loses less than a subnormal result does.
             floor = gl.where(acc.reach > LARGEST, _FLOOR_IN_FLOAT16 * acc.reach, 0.0)
             result, lost = sums, (gl.abs(sums) < floor[:, None]) & (channels < DIM)[None, :]
-        # NaN fails the comparison too.
-        lost = gl.where(
-            exists[:, None], gl.where(gl.abs(result) < float("inf"), lost.to(gl.float32), float("inf")), 0.0
-        )
+        lost = gl.where(gl.abs(result) < float("inf"), lost.to(gl.float32), float("inf"))  # NaN fails that too.
+        lost = gl.where(exists[:, None], lost, 0.0)
         lost_in_row += gl.sum(lost, 1)
         faults = gl.maximum(faults, gl.max(gl.sum(lost, 0), 0))
         results += (result,)

@@ -31,7 +31,7 @@ class Config:
 
 
 @triton.jit
-def power_of_two_below(x):
+def _power_of_two_below(x):
     return (x.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
 
 
@@ -68,7 +68,7 @@ def _convert(x, strides, count, copy, slot, length, group, first_channel, DIM: t
             for i in tl.static_range(_IN_FLIGHT):
                 largest = tl.maximum(largest, tl.abs(tiles[i].to(tl.float32)))
     largest = tl.max(largest, 0, keep_dims=True)
-    scales = tl.maximum(power_of_two_below(largest) * (2 / LIMIT), _LEAST_SCALE)
+    scales = tl.maximum(_power_of_two_below(largest) * (2 / LIMIT), _LEAST_SCALE)
 
     inverses, lead = tl.div_rn(1.0, scales), tl.zeros([_TOKENS, CHANNELS], tl.float32)
     for member in range(group):

@@ -60,7 +60,7 @@ def _mainloop(ds, k, k16, origin, params, C: gl.constexpr):
 def _finish_float16(acc, k16, origin, params, C: gl.constexpr):
     tile = _own_queries(origin, params, C)
     exists = stored.query_at(row_indices(tile.first, C)) < params.queries
-    return accumulation.finish(acc, _converted_head(k16, tile, params, C) if C.converted else None, exists, C.dim, C)
+    return accumulation.finish(acc, _converted_head(k16, tile, params, C), exists, C.dim, C)
 
 
 @gluon.jit

@@ -31,10 +31,6 @@ for _kernel in (*_KERNELS.values(), conversion.convert_values, conversion.conver
 
 
 def forward(problem: Problem, card: Card, accumulation: Accumulation = "float32") -> Pass:
-    if problem.training and problem.dtype == torch.float16:
-        # Beside a sink, a chain drops the same small terms for every query. That is well within the output's bound,
-        # but through delta the losses add up in the sink's dK, to several times the error of float32 accumulation.
-        accumulation = "float32"
     return forward_pass(first_that_fits([variant("forward", problem, card, accumulation)], card))
 
 
@@ -86,10 +82,11 @@ def forward_pass(main: Variant) -> Pass:
 
 
 def variant(
-    kernel: Kernel, problem: Problem, card: Card, accumulation: Accumulation, tiles: tuning.Tiles | None = None
+    kernel: Kernel, problem: Problem, card: Card, wanted: Accumulation, tiles: tuning.Tiles | None = None
 ) -> Variant:
     """With the tiles of the card's table, unless others are given."""
     assert card.target is not None, "Gluon does not run in the interpreter"
+    accumulation = tuning.accumulation_in(kernel, problem, wanted)
     tiles, turing = tiles or tuning.tiles(kernel, problem, card.target.arch, accumulation), card.target.arch == 75
     config = Config.of(
         problem,
@@ -99,6 +96,7 @@ def variant(
         **tiles._replace(stages=1 if turing else tiles.stages)._asdict(),
         turing=turing,
         few_keys=problem.few_keys,
+        sums_in_pairs=wanted == "float32",
         float16_accumulation=accumulation == "float16",
         converted=accumulation == "float16" and problem.dtype == torch.bfloat16,
     )
@@ -141,6 +139,8 @@ def _by_panel_channels(convert: Variant, inputs: Inputs, params: Params) -> Laun
 def _route_variant(route: int, problem: Problem, card: Card, skips: bool, accumulation: Accumulation) -> Variant:
     listed, quantised = skips and route != EXACT, route == QUANTISED
     problem = replace(problem, mask_dtype=None) if listed else problem
+    if route == LISTED:  # It runs while there are two copies of k, which leave no room for one of v.
+        accumulation = "float32"
     tiles = tuning.INT8[accumulation][problem.dim] if quantised else None
     exact = variant("forward", problem, card, accumulation, tiles)
     q, k, v, out, _, mask, *_, v16 = exact.tensors

@@ -28,9 +28,12 @@ def _partial_sums(x):
 
 
 @gluon.jit
-def _rounded_partial_sums(rounded):
-    """Adding in pairs first is cheaper than widening every entry. In fours, its rounding shows on trained inputs."""
-    return _partial_sums(widen(add_halves(rounded)))
+def _rounded_partial_sums(rounded, C: gl.constexpr):
+    """Adding in pairs first is cheaper than widening every entry. In fours, its rounding shows on trained inputs.
+
+    Even a pair loses the neighbour of a sink, which shows in the sink's dK. A GeForce card has the time to keep it.
+    """
+    return _partial_sums(widen(add_halves(rounded) if C.sums_in_pairs else rounded))
 
 
 @gluon.jit
@@ -39,7 +42,7 @@ def empty(DTYPE: gl.constexpr, C: gl.constexpr):
     if C.float16_accumulation:
         return RowSums(exact, exact)
     else:
-        return RowSums(gl.zeros_like(_rounded_partial_sums(as_operand(zeros(C.subtile, C), DTYPE, C))), exact)
+        return RowSums(gl.zeros_like(_rounded_partial_sums(as_operand(zeros(C.subtile, C), DTYPE, C), C)), exact)
 
 
 @gluon.jit
@@ -50,7 +53,7 @@ def round_and_add(sums, p, DTYPE: gl.constexpr, C: gl.constexpr):
         return RowSums(added, added), as_left(p, DTYPE, C)
     else:
         rounded = as_operand(p, DTYPE, C)
-        return RowSums(sums.rounded + _rounded_partial_sums(rounded), sums.exact + _partial_sums(p)), rounded
+        return RowSums(sums.rounded + _rounded_partial_sums(rounded, C), sums.exact + _partial_sums(p)), rounded
 
 
 @gluon.jit

@@ -22,6 +22,7 @@ class Config(params.Config):
     stages: int
     turing: bool
     few_keys: bool
+    sums_in_pairs: bool  # as `row_sums` explains
     float16_accumulation: bool
     converted: bool  # whether that takes copies of bfloat16 inputs
 

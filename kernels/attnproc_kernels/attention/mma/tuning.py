@@ -149,12 +149,6 @@ GEFORCE: Table = {
         80: Tiles(128, 64, 64, 8, 0, 1),
         128: Tiles(128, 32, 32, 8, 0, 1),
     },
-    "dq, float16": {
-        48: Tiles(128, 32, 32, 4, 0, 4),
-        64: Tiles(128, 32, 32, 4, 0, 4),
-        80: Tiles(128, 32, 32, 4, 0, 3),
-        128: Tiles(64, 64, 64, 4, 0),
-    },
     "dq, bfloat16": {
         48: Tiles(128, 64, 64, 4, 0),
         64: Tiles(64, 64, 64, 4, 0, 3),
@@ -185,6 +179,17 @@ def widest(kernel: Kernel, architecture: int | None, accumulation: Accumulation 
 def gains_in_float16(problem: Problem, queries: int, keys: int) -> bool:
     is_long = not problem.few_keys and min(queries, keys) >= TOKENS_FOR_FLOAT16
     return is_long and max(problem.dim, problem.v_dim) <= widest("backward", None, "float16")
+
+
+def accumulation_in(kernel: Kernel, problem: Problem, wanted: Accumulation) -> Accumulation:
+    """Float16 results have too few bits to hide the rounding of two of the products.
+
+    P V, when training  Beside a sink, a chain drops the same small terms for every query. That is within the output's
+                        bound, but through delta the losses add up in the sink's dK, to several times SDPA's error.
+    dQ                  A row of dS sums to zero, so what the keys have in common must cancel between the chains.
+    """
+    is_too_coarse = problem.dtype == torch.float16 and problem.training and kernel != "backward"
+    return "float32" if is_too_coarse else wanted
 
 
 def purpose(kernel: str, problem: Problem, accumulation: Accumulation) -> str:

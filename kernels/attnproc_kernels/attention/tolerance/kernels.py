@@ -7,7 +7,7 @@ from torch import Tensor
 
 from attnproc_kernels.attention.problem import Problem
 from attnproc_kernels.attention.tolerance.planner import Measured, Plan, Planner, new_by_head
-from attnproc_kernels.attention.tolerance.routes import EXACT, QUANTISED, Operands, Routes
+from attnproc_kernels.attention.tolerance.routes import EXACT, LISTED, QUANTISED, Operands, Routes
 from attnproc_kernels.attention.tolerance.rules import Rules
 from attnproc_kernels.attention.tolerance.variants import compile_plan
 from attnproc_kernels.runtime.launch import Card
@@ -67,10 +67,13 @@ class TolerantKernels:
             # The block-sparse pass overwrites sorted q with its output: it is done with a query by then.
             sorted_q, lists, skip_bits = planner.list_tiles(q, ranking, plan.chosen)
             stats = q.new_empty((2, batch, heads, queries), dtype=torch.float32)
-            for route, launch in sparse.items():
-                route_k = k8 if route == QUANTISED else k
-                launch(Operands(sorted_q, route_k, v, sorted_q, plan.chosen.routes, None, stats, lists, grid))
-            del k, k8, v, route_k
+            operands = Operands(sorted_q, k, v, sorted_q, plan.chosen.routes, None, stats, lists, grid)
+            sparse[LISTED](operands)
+            operands = operands._replace(k=k8)
+            del k, k8, v  # The quantised route may need k's room for a copy of v.
+            if self.quantises:
+                sparse[QUANTISED](operands)
+            del operands
             out, importances = planner.finish(q, plan, skip_bits, sorted_q, stats)
             planner.audit(inputs, plan, of_cuts, of_quantisation, out, importances)
             return out, plan

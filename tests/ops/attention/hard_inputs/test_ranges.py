@@ -28,10 +28,10 @@ def assert_each_is_right(case, axis):
         assert rms(ours) <= limit_for(case) * rms(theirs), name
 
 
-def assert_stayed_in_float16(case):
+def assert_stayed_in_float16(case, names=("inference", "out", "dv")):
     """In bfloat16 it shows, since P and dS then have more bits than SDPA gives them."""
     ratios = error_ratios(case)
-    assert all(ratios[name] < 0.85 for name in ("inference", "out", "dv")), ratios
+    assert all(ratios[name] < 0.85 for name in names), ratios
 
 
 @on(BFLOAT16)
@@ -122,12 +122,14 @@ def test_a_large_mean(target, name):
 
 
 @in_both_dtypes
-def test_neighbours_that_are_alike(target):
+@pytest.mark.parametrize("mean_key", [0, 10])
+def test_neighbours_that_are_alike(target, mean_key):
     """As in an image. The terms of a chain then have one sign, and its sum is as large as it can be."""
     case = long_case(target)
     for x in case.q, case.k, case.v, case.d_out:
         x.copy_(0.3 * x + x[:, ::50].repeat_interleave(50, 1))
-    assert_within_limits(f"{target}, smooth", [case])
+    case.k += mean_key * target.random(8, 64)
+    assert_within_limits(f"{target}, smooth, a mean of {mean_key} in k", [case])
 
 
 @in_both_dtypes
@@ -148,7 +150,7 @@ def test_keys_that_nothing_attends_to_keep_their_gradients(target):
     case = long_case(target)
     lift(case, slice(None), -50 * torch.rand(1300, 1, device=DEVICE).to(target.dtype))
     assert_each_is_right(case, TOKENS)
-    assert_stayed_in_float16(case)
+    assert_stayed_in_float16(case, ("dk", "dv"))
 
 
 @on(BFLOAT16)
