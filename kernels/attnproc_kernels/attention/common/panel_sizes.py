@@ -54,9 +54,8 @@ class Workspace(NamedTuple):
         offsets = kv_heads * group * _rounded_up(queries) * grid.float16_accumulation
         copied = kv_heads * (grid.float16_accumulation and problem.dtype == torch.bfloat16)
         query_rows, key_rows = copied * group * (1 + queries), copied * (1 + keys)
-        return cls(
-            scores, *sums, offsets, (query_rows * problem.dim, query_rows * problem.v_dim, key_rows * problem.dim)
-        )
+        copies = query_rows * problem.dim, query_rows * problem.v_dim, key_rows * problem.dim
+        return cls(scores, *sums, offsets, copies)
 
     def bytes(self, problem: Problem, grid: Grid) -> int:
         scores, *sums, copies = self

@@ -1,6 +1,7 @@
 """dK = scale dS^T Q, dV = P^T dO and dS itself, for one of the `panels`. Tiles are transposed: [keys, queries].
 
-A block holds a tile of keys, and the queries stream past it. `dq` then makes the fifth product.
+A block holds a tile of keys, and the queries stream past it. `dq` then makes the fifth product. With float16
+`accumulation` the main loop is there twice, and the second, in float32, runs only where the first one's sums fail.
 """
 
 from typing import NamedTuple
@@ -134,10 +135,8 @@ def _stream_queries(x, batch, head, slot, first, count, origin, params, C: gl.co
         terms = x.less_deltas + row, x.offsets + offsets.place_of(slot, first, origin, params)
         counts = count, gl.cdiv(count, C.tile_m) * C.tile_m
     else:
-        terms, counts = (
-            (x.less_deltas + row, x.stats + row, x.stats + log_sum_offset(params) + row),
-            (count, count, count),
-        )
+        terms = x.less_deltas + row, x.stats + row, x.stats + log_sum_offset(params) + row
+        counts = count, count, count
     q = pieces.tokens_of(x.q + first * params.q.token, params.q, batch, head, count)
     d_out = pieces.tokens_of(x.d_out + first * params.d_out.token, params.d_out, batch, head, count)
     return Queries(

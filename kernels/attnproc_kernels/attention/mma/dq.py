@@ -48,9 +48,8 @@ def _mainloop(ds, k, k16, origin, params, C: gl.constexpr):
         for within in gl.static_range(0, C.tile_n, C.subtile):
             left = stored.load(stream.view(scores, step, within, C)[0], C)
             left = _within_band(left, tile.first, start + step * C.tile_n + within, params, C)
-            acc = accumulation.add(
-                acc, accumulation.as_left(left, left.dtype, C), stream.view(keys, step, within, C), C
-            )
+            right = stream.view(keys, step, within, C)
+            acc = accumulation.add(acc, accumulation.as_left(left, left.dtype, C), right, C)
         stream.end_step(scores + keys, step, ahead, C)
     stream.finish(scores + keys, C)
     return acc

@@ -245,10 +245,8 @@ def _attend(q, k, v, mask, lists, grid, v16, params, C: gl.constexpr, ONLINE: gl
 def _finish_float16(state, v16, params, C: gl.constexpr):
     """(the output, whether it may stand)"""
     tile = own_tile(params.queries, params.heads, C)
-    # A sum of P that left its range makes its row NaN.
-    inverse = gl.where(
-        row_sums.total(state.row_sum.rounded, state.row_ref) < _RANGE, _inverse_sums(state), float("nan")
-    )
+    in_range = row_sums.total(state.row_sum.rounded, state.row_ref) < _RANGE
+    inverse = gl.where(in_range, _inverse_sums(state), float("nan"))  # which fails the check
     copy = _converted_head(v16, tile, params, C) if C.converted else None
     exists = row_indices(tile.first, C) < params.queries
     return accumulation.finish(accumulation.times(state.acc_o, inverse), copy, exists, C.v_dim, C)

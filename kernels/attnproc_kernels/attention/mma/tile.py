@@ -27,6 +27,7 @@ class Config(params.Config):
     converted: bool  # whether that takes copies of bfloat16 inputs
 
     def in_float32(self) -> "Config":
+        """For the loop that a block falls back to. Kernels reach it through `accumulation.in_float32`."""
         return replace(self, float16_accumulation=gl.constexpr(False), converted=gl.constexpr(False))
 
 
