@@ -127,7 +127,7 @@ TURING: Table = {
 GEFORCE: Table = {
     "forward, float16": {
         48: Tiles(128, 32, 32, 4, 2),
-        64: Tiles(128, 32, 32, 4, 1),
+        64: Tiles(64, 64, 64, 4, 1),  # Tiles of 128 can be a little faster, but lose an eighth in SDXL's last wave.
         80: Tiles(64, 64, 64, 4, 2),
         128: Tiles(64, 64, 64, 4, 2, 1),
     },
