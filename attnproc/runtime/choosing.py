@@ -49,6 +49,7 @@ class Backend(Generic[CallT]):
     kernels: Callable[..., Any]  # Imports and compiles them, given the variant.
     variant: Callable[[CallT], tuple[Hashable, ...]] = lambda call: (call,)  # All that decides which code runs.
     accumulation: str = "float32"  # As in `Explanation`.
+    own_probe: Probe[CallT] = lambda kernels, call: None  # What it must pass after the operation's.
 
 
 def _label(backend: str, accumulation: str) -> str:
@@ -131,6 +132,7 @@ def _vetted(backend: Backend[CallT], call: CallT, probe: Probe[CallT], warn: boo
     def compile_and_probe() -> None:
         kernels = backend.kernels(*variant)
         probe(kernels, call)
+        backend.own_probe(kernels, call)
         _kernels[key] = kernels
 
     what = f"the {_label(f'{backend.name} kernel', backend.accumulation)} for {call}"

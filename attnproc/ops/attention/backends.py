@@ -138,12 +138,6 @@ def _kernels(problem: Problem, device: torch.device, *chosen: tuple[Any, ...]) -
 BACKENDS = {name: Backend(name, entry.refusals, _kernels, partial(_variant, name)) for name, entry in FORWARD.items()}
 
 
-def _float16_kernels(problem: Problem, device: torch.device, *chosen: tuple[Any, ...]) -> Kernels:
-    kernels = _kernels(problem, device, *chosen)
-    probe.check_rounding(kernels, device)
-    return kernels
-
-
 def _accumulations(backend: Backend[Call], call: Call) -> list[Backend[Call]]:
     """Float16 accumulation first, where it gains. If it fails its self-check, the same kernels serve in float32."""
     if not cards.is_geforce(call.device) or any(backend.refusals(call)):
@@ -152,7 +146,8 @@ def _accumulations(backend: Backend[Call], call: Call) -> list[Backend[Call]]:
     if ("mma",) not in usual or not mma_tuning.gains_in_float16(call.problem, call.q_shape[1], call.v_shape[1]):
         return [backend]
     variant = tuple(("mma", "float16") if part == ("mma",) else part for part in usual)
-    return [replace(backend, kernels=_float16_kernels, variant=lambda _: variant, accumulation="float16"), backend]
+    first = replace(backend, variant=lambda _: variant, accumulation="float16", own_probe=probe.check_rounding)
+    return [first, backend]
 
 
 def _automatic(call: Call) -> list[Backend[Call]]:

@@ -26,19 +26,19 @@ def check(kernels: Kernels, call: Call, square: bool = False) -> None:
         compare(name, result, expected, problem.dtype)
 
 
-def check_rounding(kernels: Kernels, device: torch.device) -> None:
+def check_rounding(kernels: Kernels, call: Call) -> None:
     """Hold float16 accumulation to its error bound, which tensor cores that truncate their sums would break.
 
     The input is noise, so that no block falls back to float32, and so that the errors are known: with float32
     accumulation they are two roundings, of P or dS and of the result.
     """
-    problem, random = kernels.problem, generator()
+    problem, random = call.problem, generator()
     *like, mask = _awkward_input(problem, problem.sample_scale, False, False)
     q, k, v, d_out = (torch.empty_like(x).normal_(generator=random) for x in like)
     q *= problem.dim**-0.5 / abs(problem.sample_scale)
     q, k, v, d_out = (x.to(problem.dtype).float() for x in (q, k, v, d_out))
     bound = FLOAT16_ACCUMULATION_ERRORS[problem.dtype]
-    for name, result, expected in _results(kernels, problem, (q, k, v, d_out, mask), device, (WORKSPACE,)):
+    for name, result, expected in _results(kernels, problem, (q, k, v, d_out, mask), call.device, (WORKSPACE,)):
         error, rounding = ((x.cpu().float() - expected).norm() for x in (result, expected.to(problem.dtype)))
         if not error <= bound * 2**0.5 * rounding:
             raise Disagreement(f"its {name} has more than {bound} times the error of float32 accumulation")

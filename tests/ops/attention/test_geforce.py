@@ -73,8 +73,6 @@ def test_only_calls_that_gain_accumulate_in_float16(pretend, passes_of, problem,
 class TensorCores:
     """A forward pass that sums 16 keys at a time in float16, with this way of rounding."""
 
-    problem = Problem(torch.float16, 64, 64)
-
     def __init__(self, rounded):
         self.rounded = rounded
 
@@ -92,9 +90,10 @@ def test_the_self_check_tells_rounding_from_truncation():
     def truncated(x):
         return (x.view(torch.int32) & -(2**13)).view(torch.float32)
 
-    probe.check_rounding(TensorCores(lambda x: x.half().float()), torch.device("cpu"))
+    call = Call(Problem(torch.float16, 64, 64), torch.device("cpu"), *[torch.Size([1, 4096, 8, 64])] * 2)
+    probe.check_rounding(TensorCores(lambda x: x.half().float()), call)
     with pytest.raises(Disagreement, match=r"output has more than 1\.5 times the error"):
-        probe.check_rounding(TensorCores(truncated), torch.device("cpu"))
+        probe.check_rounding(TensorCores(truncated), call)
 
 
 @pytest.mark.geforce
