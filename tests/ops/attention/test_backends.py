@@ -254,6 +254,7 @@ def test_hoppers_forward_pass_gets_the_first_backward_pass_that_is_willing(no_em
     monkeypatch.setattr(interpreter, "INTERPRETING", False)
     monkeypatch.setattr(torch.version, "hip", None)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: SimpleNamespace(name="NVIDIA H100"))
     call = call_of(*sizes, training=True)._replace(device=torch.device("cuda", 0))
     assert backends.backward_entry("hopper", call).family == family
     assert backends.backward_entry("triton", call).family == "portable"
