@@ -210,7 +210,7 @@ def check_variant(variant, card):
         sizes = []
         for tensor in filter(None, variant.tensors):
             if isinstance(tensor, Integers):
-                sizes += [4] * len(tensor.kind._fields)
+                sizes += [int(kind[-2:]) // 8 for kind in number_types(tensor.kind)]
                 continue
             rank = len(tensor.block) if isinstance(tensor, Descriptor) else 0
             sizes += [128, *[4] * rank, *[8] * rank] if rank else [8]

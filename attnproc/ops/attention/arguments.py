@@ -36,7 +36,6 @@ class Call(NamedTuple):
     device: torch.device
     q_shape: torch.Size
     v_shape: torch.Size
-    dropout: bool = False
 
     def __str__(self) -> str:
         return str(self.problem)

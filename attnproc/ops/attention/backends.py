@@ -34,8 +34,6 @@ def _kernel_refusals(call: Call, max_dim: int) -> Iterator[str]:
     yield from triton_support.refusals(call.device, call.problem.dtype)
     if (dim := max(call.problem.dim, call.problem.v_dim)) > max_dim:
         yield f"needs a head dim of at most {max_dim}, not {dim}"
-    if call.dropout:
-        yield "has no dropout: pass dropout_p=0, or put the model in eval mode"
 
 
 def _portable_refusals(call: Call) -> Iterator[str]:
@@ -168,8 +166,8 @@ def passed_over(backend: Backend[Call], call: Call) -> Iterator[str]:
     problem, keys = call.problem, call.v_shape[1]
     if triton_support.interpreting():
         yield 'Triton\'s interpreter is slow, so it serves only backend="triton"'
-    elif problem.causal and not problem.training and backend.name != "triton":
-        yield "is not tuned for causal inference"
+    elif problem.few_queries and backend.name != "triton" and not any(_portable_refusals(call)):
+        yield "is slower than the portable kernels for so few queries, since it does not split the keys"
     elif backend.name == "hopper" and (where := hopper_tuning.loses_to_portable(problem, call.q_shape, keys)):
         yield f"is slower than the portable kernels {where}"
     elif problem.wide_float32:
@@ -180,8 +178,8 @@ def choose(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Option
     """The backend for every pass that this call needs."""
     check_arguments(q, k, v, mask, options)
     check_size(q, k)
-    problem = Problem.of(q, v, mask, options.causal, options.scale, options.training, options.mask_grad)
-    call = Call(problem, q.device, q.shape, v.shape, options.dropout_p > 0)
+    causal, scale, dropout_p, _, training, mask_grad = options
+    call = Call(Problem.of(q, v, mask, causal, scale, training, mask_grad, dropout_p > 0), q.device, q.shape, v.shape)
     name, tolerance = options.settings.checked()
     if not (q.numel() and v.numel()):
         name = "chunked"

@@ -1,6 +1,7 @@
 """A call's way to its backend.
 
 The first call with a layout is checked, gets a backend and is bound to it. A later one is a look-up and a launch.
+In decoding, the layout leaves out what changes as a cache grows.
 """
 
 import functools
@@ -16,7 +17,7 @@ from attnproc.runtime import choosing
 from attnproc.runtime.choosing import BackendRefused, Explanation, remembered
 from attnproc.runtime.warnings import warn_once
 from attnproc.settings import Settings
-from attnproc_kernels.attention.problem import Forward, Kernels, Problem
+from attnproc_kernels.attention.problem import DECODING_QUERIES, Forward, Kernels, Problem, length_class
 from attnproc_kernels.runtime import cards
 
 
@@ -29,7 +30,7 @@ class Binding:
         self.kernels, self.options = kernels, options
         self.forward: Forward | None = None
         if kernels is not None:
-            self.forward = _bind_pass(kernels.problem, kernels.bind_forward, (q, k, v), mask, options.scale)
+            self.forward = _bind_pass(kernels.problem, kernels.bind_forward, (q, k, v), mask, options)
         self._mask_strides = () if mask is None else mask.stride()
         self._backwards: dict[Hashable, Callable[..., Any]] = {}
 
@@ -53,7 +54,7 @@ class Binding:
                 return backward(d_out, q, k, v, mask, out, stats, seed, self.options)
             self._backwards[key] = run
         out = out if out.is_contiguous() and out.data_ptr() % 16 == 0 else _copy(out)
-        return run(d_out, q, k, v, mask, out, stats.contiguous())
+        return run(d_out, q, k, v, mask, out, stats.contiguous(), seed)
 
     def _bind_backward(
         self, kernels: Kernels, d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None
@@ -63,9 +64,9 @@ class Binding:
         if mask is not None and mask.stride() != self._mask_strides and not problem.mask_grad:
             entries = distinct_entries(self._mask_strides)  # A copy writes out what was broadcast.
             mask = mask[entries]
-        if Problem.of(q, v, mask, problem.causal, scale, True, problem.mask_grad) != problem:
+        if Problem.of(q, v, mask, problem.causal, scale, True, problem.mask_grad, problem.dropout) != problem:
             return None
-        run = _bind_pass(problem, kernels.bind_backward, (d_out, q, k, v), mask, scale)
+        run = _bind_pass(problem, kernels.bind_backward, (d_out, q, k, v), mask, self.options)
         if entries is None:
             return run
         return lambda d_out, q, k, v, mask, *results: run(d_out, q, k, v, mask[entries], *results)
@@ -78,7 +79,7 @@ def forward(
     bound = _binding(q, k, v, mask, options)
     if bound.forward is None:
         return *reference.forward(q, k, v, mask, seed, options), bound
-    return *bound.forward(q, k, v, mask), bound
+    return *bound.forward(q, k, v, mask, seed), bound
 
 
 def backward(
@@ -116,21 +117,47 @@ def _copy(x: Tensor) -> Tensor:
 
 def _binding(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Options) -> Binding:
     key = (options, _layout(q), _layout(k), _layout(v), mask is None or _layout(mask))
-    if (bound := remembered.get(key)) is None:
-        explanation, kernels = choice = backends.choose(q, k, v, mask, options)
-        choosing.used.add(explanation.backend)
-        if kernels is None and "triton" in explanation.refusals and q.device.type not in ("cpu", "meta"):
-            _warn_of_chunked_math(explanation, q.device, options.settings)
-        bound = Binding(kernels, q, k, v, mask, options)
-        choosing.remember(key, choice, bound)
+    if bound := remembered.get(key):
+        return bound
+    growing_key = _growing_key(q, k, v, mask, options)
+    if growing_key and (bound := remembered.get(growing_key)):
+        return bound
+    explanation, kernels = choice = backends.choose(q, k, v, mask, options)
+    choosing.used.add(explanation.backend)
+    if kernels is None and "triton" in explanation.refusals and q.device.type not in ("cpu", "meta"):
+        _warn_of_chunked_math(explanation, q.device, options.settings)
+    bound = Binding(kernels, q, k, v, mask, options)
+    takes_any_length = kernels is None or (explanation.backend == "triton" and kernels.problem.few_queries)
+    choosing.remember(growing_key if growing_key and takes_any_length else key, choice, bound)
     return bound
 
 
+def _growing_key(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Options) -> Hashable:
+    """The same for steps of decoding that differ only in the length of the cache. None for any other call."""
+    if not q.dim() == k.dim() == v.dim() == 4 or q.shape[1] > DECODING_QUERIES or options.settings.backend == "fastest":
+        return None
+    if (keys := k.shape[1]) < 2 or v.shape[1] != keys:
+        return None
+    of_mask: Hashable = None
+    if mask is not None:
+        *sizes, length = mask.shape
+        of_mask = *sizes, length == keys or -length, *map(bool, mask.stride()), mask.dtype, mask.device
+    return options, _layout(q), length_class(keys), _growing_layout(k), _growing_layout(v), of_mask
+
+
+def _growing_layout(x: Tensor) -> Hashable:
+    """Of the strides it keeps what `Problem.readable` asks."""
+    (batch, _, heads, dim), (first, second, third, last) = x.shape, x.stride()
+    strides = (first | second | third) % 8, first > 0, second > 0, third > 0, last == 1
+    return batch, heads, dim, strides, x.dtype, x.device, x.data_ptr() % 16
+
+
 def _bind_pass(
-    problem: Problem, bind: Callable[..., Any], tokens: tuple[Tensor, ...], mask: Tensor | None, scale: float
+    problem: Problem, bind: Callable[..., Any], tokens: tuple[Tensor, ...], mask: Tensor | None, options: Options
 ) -> Callable[..., Any]:
     readable = [problem.readable(x) for x in tokens]
-    run = bind(*(x if as_it_lies else _copy(x) for x, as_it_lies in zip(tokens, readable, strict=True)), mask, scale)
+    like = (x if as_it_lies else _copy(x) for x, as_it_lies in zip(tokens, readable, strict=True))
+    run = bind(*like, mask, options.scale, options.dropout_p)
     return run if all(readable) else functools.partial(_run_on_copies, run, readable)
 
 

@@ -16,6 +16,8 @@ from torch import Tensor
 
 from attnproc.ops.attention import reference
 from attnproc.ops.attention.arguments import Options
+from attnproc.ops.attention.dropout import is_kept
+from attnproc_kernels.attention.problem import Dropout
 
 # The most scores in a tile, unless one query has more.
 CPU_TILE, GPU_TILE = 1 << 20, 1 << 24
@@ -154,7 +156,5 @@ class _Tiles:
         share = self.options.dropout_p
         if self.seed is None or share == 0:
             return lambda x: x
-        if share == 1:
-            return lambda x: x * 0
-        kept = ~reference.dropped(self.seed, rows, self.keys, share)
-        return lambda x: x.where(kept, 0) / (1 - share)
+        kept = is_kept(self.seed, rows, self.keys, self.shape[3], share)
+        return lambda x: x.where(kept, 0) * Dropout.of(share).scale

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnproc.ops.attention import backends, binding, derivatives, operator, transforms
+from attnproc.ops.attention import backends, binding, derivatives, dropout, operator, transforms
 from attnproc.ops.attention.arguments import Options, check_arguments, check_types, mask_values, number
 from attnproc.runtime import torch_private
 from attnproc.runtime.choosing import Explanation
@@ -59,7 +59,7 @@ def attend(
 ) -> Tensor:
     """`attention`, for callers that carry their settings."""
     q, k, v, mask, options = _normalise(q, k, v, settings, mask, causal, scale, dropout_p)
-    seed = torch.randint(2**62, (), device=q.device) if dropout_p > 0 else None
+    seed = dropout.draw_seed(q.device) if dropout_p > 0 else None
     if may_carry_tangents(q, k, v, mask):
         check_arguments(q, k, v, mask, options)
         return derivatives.attention(q, k, v, mask, seed, options)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from attnproc.ops.attention import reference, sample
-from attnproc.ops.attention.arguments import Call, Options
+from attnproc.ops.attention.arguments import Call
 from attnproc.runtime.selfcheck import Disagreement, compare, generator
 from attnproc_kernels.attention.problem import FEW_KEYS, WORKSPACE, Kernels, Problem
 
@@ -24,6 +24,11 @@ def check(kernels: Kernels, call: Call, square: bool = False) -> None:
     # With no workspace this input takes the paths of a long call, which carries its sums between launches.
     for name, result, expected in _results(kernels, problem, given, call.device, (0,) if on_cpu else (0, WORKSPACE)):
         compare(name, result, expected, problem.dtype)
+    if problem.few_queries:  # And with too few keys to split.
+        q, k, v, d_out, mask = given
+        given = q, k[:, :39], v[:, :39], d_out, mask if mask is None else mask[..., :39]
+        for name, result, expected in _results(kernels, problem, given, call.device, ()):
+            compare(name, result, expected, problem.dtype)
 
 
 def check_rounding(kernels: Kernels, call: Call) -> None:
@@ -51,16 +56,17 @@ def _results(
     (q, k, v, d_out, mask), scale = given, problem.sample_scale
     q_there, k_there, v_there, d_out_there = (x.to(device, problem.dtype) for x in (q, k, v, d_out))
     inputs = (q_there, k_there, v_there, mask if mask is None else mask.to(device))
-    options = Options(problem.causal, scale, training=problem.training, mask_grad=problem.mask_grad)
+    options, seed = sample.options_for(problem), sample.seed_for(problem)
+    seed_there, dropout_p = seed if seed is None else seed.to(device), options.dropout_p
 
-    out, stats = kernels.bind_forward(*inputs, scale)(*inputs)
-    expected, expected_stats = reference.forward(q, k, v, mask, None, options)
+    out, stats = kernels.bind_forward(*inputs, scale, dropout_p)(*inputs, seed_there)
+    expected, expected_stats = reference.forward(q, k, v, mask, seed, options)
     yield "output", out, expected
     if stats is not None and expected_stats is not None:
-        exact = reference.backward(d_out, q, k, v, mask, out.cpu().float(), expected_stats, None, options)
+        exact = reference.backward(d_out, q, k, v, mask, out.cpu().float(), expected_stats, seed, options)
         for workspace in workspaces:
-            backward = kernels.bind_backward(d_out_there, *inputs, scale, workspace)
-            gradients = backward(d_out_there, *inputs, out, stats)
+            backward = kernels.bind_backward(d_out_there, *inputs, scale, dropout_p, workspace)
+            gradients = backward(d_out_there, *inputs, out, stats, seed_there)
             for name, gradient, wanted in zip(sample.GRADIENTS, gradients, exact, strict=True):
                 if gradient is not None and wanted is not None:
                     yield name, gradient, wanted.float()
@@ -80,6 +86,7 @@ def _awkward_input(problem: Problem, scale: float, small: bool, square: bool) ->
     # The interpreter takes milliseconds a tile. On a GPU, 645 keys go once around the longest pipeline.
     batch, queries, keys = (1, 19, FEW_KEYS + 3) if small else (2, 197, 645 if problem.dim <= 128 else 165)
     queries = 389 if problem.training and not small else queries  # Enough for several programs to split them.
+    queries = 19 if problem.few_queries else queries  # So that the keys are split on any card.
     keys = 77 if problem.few_keys else keys
     keys = queries if square else keys + -keys % problem.mask_vector
     winner = 100 if 128 < keys < 256 else 200 if keys >= 256 else 3  # Where no kernel starts, if there is room.

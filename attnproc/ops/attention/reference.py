@@ -20,9 +20,10 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from attnproc.ops.attention import dropout
 from attnproc.ops.attention.arguments import Options
 from attnproc.runtime.isolation import is_checking
-from attnproc_kernels.attention.problem import LOG2_E, score_unit
+from attnproc_kernels.attention.problem import LOG2_E, Dropout, score_unit
 
 # (tile_m, tile_n, elements) at most. A GPU wants few, large launches. On a CPU the elements are per thread:
 # a thread that has a head to itself keeps its scores in its own cache from one operation to the next.
@@ -274,32 +275,14 @@ class _Tiles:
         """Dropout in place, as a function of the seed and the position alone, so that both passes drop alike."""
         if self.seed is None or self.dropout_p == 0:
             return tile
-        if self.dropout_p == 1:
-            return tile.zero_()
         row = torch.zeros_like(self.seed)
         for size, run in zip(self.shape[:4], m_block, strict=True):
             row = row[..., None] * size + self._range(run)
-        drops = dropped(self.seed, row, self._range(n_block), self.dropout_p)
-        return tile.masked_fill_(drops, 0).div_(1 - self.dropout_p)
+        kept = dropout.is_kept(self.seed, row, self._range(n_block), self.shape[3], self.dropout_p)
+        return tile.masked_fill_(~kept, 0).mul_(Dropout.of(self.dropout_p).scale)
 
     def _range(self, run: slice) -> Tensor:
         return torch.arange(run.start, run.stop, device=self.device)
-
-
-def dropped(seed: Tensor, rows: Tensor, keys: Tensor, dropout_p: float) -> Tensor:
-    """Which weights go, as [*rows.shape, keys]. Rows are numbered through [batch, heads, queries]."""
-    # The high bits of a random word for the row times a random odd word for the key: one multiplication a score.
-    stream = _scramble(seed)
-    words = _scramble(stream + rows)[..., None] * (_scramble(stream + ~keys) | 1)
-    return words < int(dropout_p * 2**64) - 2**63
-
-
-def _scramble(words: Tensor) -> Tensor:
-    """SplitMix64 on int64, whose arithmetic wraps. The `&` turns torch's signed shift into an unsigned one."""
-    for multiplier, shift in (0x9E3779B97F4A7C15, 30), (0xBF58476D1CE4E5B9, 27), (0x94D049BB133111EB, 31):
-        words = words * (multiplier - 2**64)
-        words = words ^ ((words >> shift) & (2 ** (64 - shift) - 1))
-    return words
 
 
 def without_autocast(q: Tensor) -> torch.autocast:

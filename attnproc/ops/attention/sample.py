@@ -34,6 +34,18 @@ def _sizes(call: Call) -> tuple[int, int, int, int, int]:
     return max(fewest, min(batch, fitting // kv_heads)), queries, keys, group * kv_heads, kv_heads
 
 
+def options_for(problem: Problem) -> Options:
+    dropout_p = 0.25 * problem.dropout
+    return Options(
+        problem.causal, problem.sample_scale, dropout_p, training=problem.training, mask_grad=problem.mask_grad
+    )
+
+
+def seed_for(problem: Problem) -> Tensor | None:
+    """On the CPU. It leaves the user's random numbers as they were."""
+    return torch.randint(2**62, (), generator=generator(), device="cpu") if problem.dropout else None
+
+
 def is_square_causal(call: Call) -> bool:
     """torch's flash kernel means another diagonal by "causal" unless the lengths agree, so it is checked on such."""
     return call.problem.causal and call.q_shape[1] == call.v_shape[1]
@@ -71,10 +83,9 @@ class Sample:
         return cls(problem, q * (problem.dim**-0.5 / abs(problem.sample_scale)), k, v, d_out, mask)
 
     def bind(self, kernels: Kernels | None) -> Callable[[], dict[str, Tensor]]:
-        """Every pass that the call needs, on these kernels or on chunked math."""
+        """Every pass that the call needs, on these kernels or on chunked math. torch's take no dropout."""
         problem, inputs = self.problem, (self.q, self.k, self.v, self.mask)
-        scale = problem.sample_scale
-        options = Options(problem.causal, scale, training=problem.training, mask_grad=problem.mask_grad)
+        scale, options = problem.sample_scale, options_for(problem)
         forward = kernels and kernels.bind_forward(*inputs, scale)
         backward = kernels.bind_backward(self.d_out, *inputs, scale) if kernels and problem.training else None
 

@@ -45,7 +45,7 @@ def _refusals(fused: Fused, call: Call) -> Iterator[str]:
     biased = problem.mask_dtype not in (None, torch.bool)
     if problem.dtype == torch.float64:
         yield "needs float16, bfloat16 or float32, not torch.float64"
-    elif call.dropout:
+    elif problem.dropout:
         yield "is run with no dropout: pass dropout_p=0, or put the model in eval mode"
     elif problem.training and fused.backward is None:
         yield "has no backward pass"
@@ -80,11 +80,13 @@ class TorchKernels:
     problem: Problem
     fused: Fused
 
-    def bind_forward(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) -> Forward:
+    def bind_forward(
+        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, dropout_p: float = 0.0
+    ) -> Forward:
         prepare, training, unit = self._bind_inputs(q, k, v, scale), self.problem.training, score_unit(scale, mask)
 
-        def forward(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
-            out, lse, *_ = self.fused.forward(prepare(q, k, v, mask), training)
+        def forward(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *_: object) -> tuple[Tensor, Tensor | None]:
+            out, lse = self.fused.forward(prepare(q, k, v, mask), training)[:2]
             if training and mask is not None:  # What a query that sees no key gets depends on the build.
                 lse = lse.nan_to_num(math.nan, 0, 0)
             return out.transpose(1, 2).contiguous(), statistics.from_lse(lse, unit) if training else None
@@ -92,14 +94,22 @@ class TorchKernels:
         return forward
 
     def bind_backward(
-        self, d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, workspace: int = 0
+        self,
+        d_out: Tensor,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        mask: Tensor | None,
+        scale: float,
+        dropout_p: float = 0.0,
+        workspace: int = 0,
     ) -> Backward:
         prepare, like_out, fused_backward = self._bind_inputs(q, k, v, scale), _by_head(d_out), self.fused.backward
         assert fused_backward is not None
         unit = score_unit(scale, mask)
 
         def backward(
-            d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, out: Tensor, stats: Tensor
+            d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, out: Tensor, stats: Tensor, *_: object
         ) -> Gradients:
             lse = statistics.to_lse(stats, unit)
             gradients = fused_backward(like_out(d_out), prepare(q, k, v, mask), like_out(out), lse)

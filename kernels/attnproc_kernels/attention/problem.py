@@ -12,7 +12,7 @@ no key has (0, +inf).
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -22,6 +22,8 @@ LOG2_E = math.log2(math.e)
 BASE_TWO_SCALE = math.log(2)
 # Up to here one tile holds every key, as in cross-attention over a prompt, and other tiles are faster.
 FEW_KEYS = 128
+# Up to here a call is taken for a step of decoding. Its kernel does not depend on the number of keys.
+DECODING_QUERIES = 8
 # Those of an H100 SXM or an H200. Tiles go by this and not by the card, so that every Hopper card gives the same bits.
 SM90_MULTIPROCESSORS = 132
 # The most spans of keys that a block-sparse list has room for.
@@ -29,11 +31,38 @@ MOST_SPANS = 1024
 # The bytes that a backward pass may take beyond its results and a float32 dQ.
 WORKSPACE = 256 << 20
 
-Forward = Callable[[Tensor, Tensor, Tensor, Tensor | None], tuple[Tensor, Tensor | None]]
-"""(q, k, v, mask) -> (out, stats)"""
+Forward = Callable[..., tuple[Tensor, Tensor | None]]
+"""(q, k, v, mask, seed=None) -> (out, stats)"""
 Gradients = tuple[Tensor, Tensor, Tensor, Tensor | None]
-Backward = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor | None, Tensor, Tensor], Gradients]
-"""(d_out, q, k, v, mask, out, stats) -> (dq, dk, dv, d_mask)"""
+Backward = Callable[..., Gradients]
+"""(d_out, q, k, v, mask, out, stats, seed=None) -> (dq, dk, dv, d_mask)"""
+
+
+class Generator(NamedTuple):
+    """The constants of dropout's generator, as int32."""
+
+    block_bits: int = 4
+    mixers: tuple[int, int] = (0x7FEB352D, 0x2C1B3C6D)
+    # Of 300 random pairs, this one leaves any two weights of a block the least correlated, by the spectral test.
+    query_step: int = 0x080F3AF5
+    key_step: int = 0x08377155
+
+
+GENERATOR = Generator()
+
+
+class Dropout(NamedTuple):
+    threshold: int  # A weight is kept if its random int32 is larger.
+    scale: float  # of those that are kept
+
+    @classmethod
+    def of(cls, dropout_p: float) -> "Dropout":
+        return cls(min(int(dropout_p * 2**32), 2**32 - 1) - 2**31, 1 / (1 - dropout_p) if dropout_p < 1 else 0.0)
+
+
+def length_class(keys: int) -> int:
+    """Rounded up to a power of two. Within one, a launch for few queries serves any number of keys."""
+    return 1 << (keys - 1).bit_length()
 
 
 def is_prescaled(scale: float, mask: Tensor | None) -> bool:
@@ -64,6 +93,8 @@ class Problem:
     mask_vector: int = 1  # entries in one load
     mask_by_query_alone: bool = False  # one entry serves all of a query's keys
     mask_grad: bool = False
+    dropout: bool = False
+    few_queries: bool = False  # and no gradient, dropout or causal mask, so that the keys can be split
 
     @classmethod
     def of(
@@ -75,7 +106,9 @@ class Problem:
         scale: float,
         training: bool,
         mask_grad: bool = False,
+        dropout: bool = False,
     ) -> "Problem":
+        few_queries = not (training or dropout or causal) and _has_few_queries(q, v)
         return cls(
             dtype=q.dtype,
             dim=q.shape[3],
@@ -85,12 +118,14 @@ class Problem:
             mask_by_head=mask is not None and varies_along(mask, 1),
             causal=causal,
             prescaled=is_prescaled(scale, mask),
-            few_keys=v.shape[1] <= FEW_KEYS,
+            few_keys=v.shape[1] <= FEW_KEYS and not few_queries,
             training=training,
             base_two=scale == BASE_TWO_SCALE and not is_prescaled(scale, mask) and q.dtype == torch.bfloat16,
-            mask_vector=_mask_vector(mask),
+            mask_vector=1 if few_queries else _mask_vector(mask),
             mask_by_query_alone=mask is not None and varies_along(mask, 2) and not varies_along(mask, 3),
             mask_grad=mask_grad and mask is not None,
+            dropout=dropout,
+            few_queries=few_queries,
         )
 
     @property
@@ -143,7 +178,7 @@ class Problem:
     def __str__(self) -> str:
         dims = f"head dim {self.dim}" + (f" (v: {self.v_dim})" if self.v_dim != self.dim else "")
         mask = f"{'learned ' * self.mask_grad}{self.mask_dtype} mask"
-        traits = {mask: self.mask_dtype, "causal": self.causal, "training": self.training}
+        traits = {mask: self.mask_dtype, "causal": self.causal, "dropout": self.dropout, "training": self.training}
         words = [str(self.dtype), dims, *(name for name, present in traits.items() if present)]
         return ", ".join(words).replace("torch.", "")
 
@@ -165,13 +200,32 @@ def _mask_vector(mask: Tensor | None) -> int:
     return vector if math.gcd(mask.shape[3], *(mask_stride(mask, axis) for axis in range(3))) % vector == 0 else 1
 
 
+def _has_few_queries(q: Tensor, v: Tensor) -> bool:
+    """Whether tiles of queries would be mostly padding, or would leave most of the card idle for long."""
+    (batch, queries, heads, dim), (_, keys, _, v_dim) = q.shape, v.shape
+    if max(dim, v_dim) > 256:
+        return False
+    is_idle = 2 * batch * heads * math.ceil(queries / 64) <= SM90_MULTIPROCESSORS
+    return queries <= DECODING_QUERIES or (keys >= max(1024, 4 * queries) and (queries <= 32 or is_idle))
+
+
 class Kernels(Protocol):
     """One problem's compiled kernels. Binding does, once a layout, all the host work that no address affects."""
 
     problem: Problem
 
-    def bind_forward(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) -> Forward: ...
+    def bind_forward(
+        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, dropout_p: float = ...
+    ) -> Forward: ...
 
     def bind_backward(
-        self, d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, workspace: int = ...
+        self,
+        d_out: Tensor,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        mask: Tensor | None,
+        scale: float,
+        dropout_p: float = ...,
+        workspace: int = ...,
     ) -> Backward: ...

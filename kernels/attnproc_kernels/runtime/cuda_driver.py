@@ -111,8 +111,8 @@ class Address:
 class Numbers:
     """Integer parameters that each launch sets."""
 
-    def __init__(self, count: int) -> None:
-        self.parameters: list[Any] = [c_int32() for _ in range(count)]
+    def __init__(self, types: Sequence[str]) -> None:
+        self.parameters: list[Any] = [_NUMBER_TYPES[kind]() for kind in types]
 
     def set_to(self, values: Sequence[int]) -> None:
         for parameter, value in zip(self.parameters, values, strict=True):

@@ -49,7 +49,8 @@ class Strides(NamedTuple):
     @classmethod
     def of(cls, x: Tensor) -> "Strides":
         # torch leaves any number as the stride of a dimension of size 1.
-        return cls(*(Stride(x.stride(axis) if x.shape[axis] > 1 else 0) for axis in range(3)))
+        shape, stride = x.shape, x.stride()
+        return cls._make([stride[0] * (shape[0] > 1), stride[1] * (shape[1] > 1), stride[2] * (shape[2] > 1)])
 
 
 @dataclass(frozen=True)
@@ -106,7 +107,7 @@ class Descriptor:
 
 @dataclass(frozen=True)
 class Integers:
-    """An argument that is a NamedTuple of ints."""
+    """An argument that is a flat NamedTuple of integers."""
 
     kind: Any
 
@@ -189,13 +190,14 @@ def first_unspilled(variants: Iterable[Variant], card: Card) -> Variant:
     return min(spills, key=spills.__getitem__)
 
 
-def _fields(kind: Any, path: tuple[int, ...] = ()) -> Iterator[tuple[tuple[int, ...], Any]]:
+@functools.cache
+def _fields(kind: Any, path: tuple[int, ...] = ()) -> list[tuple[tuple[int, ...], Any]]:
     """The position and type of every number in a class of params."""
     if kind in _SCALAR_TYPES:
-        yield path, kind
-    else:
-        for index, field in enumerate(get_type_hints(kind).values()):
-            yield from _fields(field, (*path, index))
+        return [(path, kind)]
+    return [
+        each for index, field in enumerate(get_type_hints(kind).values()) for each in _fields(field, (*path, index))
+    ]
 
 
 def number_types(params: type) -> list[str]:
@@ -220,16 +222,19 @@ def _compile(variant: Variant, target: GPUTarget) -> CompiledKernel:
     signature = dict(zip(names, [*types, _triton_type(variant.params), "constexpr"], strict=True))
     constants = {name: None for name, kind in signature.items() if kind == "constexpr"}
     constants[names[-1]] = _as_constexpr(variant.config)
-    multiples = {path: variant.vector for path, kind in _fields(variant.params, (len(types),)) if kind is Stride}
-    for index, tensor in enumerate(variant.tensors):
+    multiples: dict[tuple[int, ...], int] = {}
+    for index, tensor in enumerate([*variant.tensors, Integers(variant.params)]):
         if isinstance(tensor, Pointer):
             multiples[index,] = tensor.vector * tensor.dtype.itemsize
+        elif isinstance(tensor, Integers):
+            multiples |= {path: variant.vector for path, kind in _fields(tensor.kind, (index,)) if kind is Stride}
     hints = {path: [["tt.divisibility", multiple]] for path, multiple in multiples.items()}
     source = ASTSource
     if variant.kernel.is_gluon():  # Gluon is experimental: a change in it must not take the portable kernels along.
         source = importlib.import_module("triton.experimental.gluon._runtime").GluonASTSource
     # With fusion off, a product and a sum merge only where we write fma, so both passes round a score alike.
     options = {"num_warps": variant.warps, "num_stages": variant.stages, "enable_fp_fusion": False}
+    options["sanitize_overflow"] = False  # Dropout's arithmetic wraps, under TRITON_DEBUG too.
     if variant.registers and target.backend == "cuda":
         options["maxnreg"] = variant.registers
     return triton.compile(source(variant.kernel, signature, constants, hints), target, options)
@@ -244,7 +249,7 @@ def _bind_through_driver(
     def argument(tensor: Pointer | Descriptor | Integers) -> cuda_driver.Argument:
         if isinstance(tensor, Descriptor):
             return cuda_driver.TensorMap(next(views), next(copies))
-        return cuda_driver.Address() if isinstance(tensor, Pointer) else cuda_driver.Numbers(len(tensor.kind._fields))
+        return cuda_driver.Address() if isinstance(tensor, Pointer) else cuda_driver.Numbers(number_types(tensor.kind))
 
     tensors = [None if tensor is None else argument(tensor) for tensor in variant.tensors]
     numbers = [

@@ -30,6 +30,8 @@ def refusals(call: Call, backend: str, tolerance: float) -> Iterator[str]:
         yield f"it is below {LEAST}"
     if problem.training:
         yield "the call needs a gradient"
+    if problem.dropout:
+        yield "the call has dropout"
     if problem.causal or not problem.masks_keys_at_most:
         yield "it needs a positive scale, and no mask but a bool one of shape [batch, 1, 1, keys]"
     if problem.dim not in DIMS or problem.v_dim != problem.dim:
@@ -62,10 +64,10 @@ class _Within:
     problem: Problem
     tolerance: float
 
-    def bind_forward(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) -> Forward:
+    def bind_forward(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, *_: float) -> Forward:
         run = self.kernels.bind(q, k, v, mask, scale, self.tolerance)
 
-        def forward(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> tuple[Tensor, None]:
+        def forward(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *_: object) -> tuple[Tensor, None]:
             out, plan = run(q, k, v, mask)
             if listener := outcomes.listener.get():
                 listener(plan.chosen.outcome)

@@ -6,6 +6,8 @@ main loop streams the other side past it, one tile a step.
 params        what a kernel is told beside its tensors
 indexing      where a program's tile lies
 mask          the kinds of mask, and what they do to a tile of scores
+dropout       the weights that it keeps
+schedule      the order of tiles that differ in length, and the splitting of too few
 block_range   the tiles that a main loop visits
 block_mask    the packer, which sorts a mask's tiles into full, partial and empty ones
 block_sparse  the lists of tiles that a mask or a tolerance leaves

@@ -2,8 +2,8 @@
 
 The binder allocates the results and packs the mask. A family supplies only its launches, which take
 
-    forward    q, k, v, out, stats, mask, [lists, routes, grid]
-    backward   q, k, v, d_out, out, stats, dq, dk, dv, d_mask, mask, [lists]
+    forward    q, k, v, out, stats, seed, mask, [lists, routes, grid]
+    backward   q, k, v, d_out, out, stats, dq, dk, dv, d_mask, seed, mask, [lists]
 """
 
 from collections.abc import Callable, Mapping
@@ -41,15 +41,20 @@ class Binder:
             found |= {**each.variants, **packing.variants(each.mask)}
         return found
 
-    def bind_forward(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) -> Forward:
-        inputs, (batch, queries, heads, _), training = Inputs(q, k, v, mask, scale), q.shape, self.problem.training
+    def bind_forward(
+        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, dropout_p: float = 0.0
+    ) -> Forward:
+        (batch, queries, heads, _), training = q.shape, self.problem.training
+        inputs = Inputs(q, k, v, mask, scale, dropout_p)
         launch, pack = self.forward.bind(inputs), packing.bind(self.forward.mask, inputs)
         new_out = allocator(q, (batch, queries, heads, v.shape[3]))
 
-        def forward(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        def forward(
+            q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, seed: Tensor | None = None
+        ) -> tuple[Tensor, Tensor | None]:
             out = new_out(q)
             stats = q.new_empty((2, batch, heads, queries), dtype=torch.float32) if training else None
-            launch(q, k, v, out, stats, *pack(mask))
+            launch(q, k, v, out, stats, seed, *pack(mask))
             return out, stats
 
         return forward
@@ -62,18 +67,26 @@ class Binder:
         v: Tensor,
         mask: Tensor | None,
         scale: float,
+        dropout_p: float = 0.0,
         workspace: int = WORKSPACE,
     ) -> Backward:
         assert self.backward is not None, "a problem that trains gets both passes"
-        inputs, mask_grad = Inputs(q, k, v, mask, scale, d_out, workspace), self.problem.mask_grad
+        inputs, mask_grad = Inputs(q, k, v, mask, scale, dropout_p, d_out, workspace), self.problem.mask_grad
         launch, pack = self.backward.bind(inputs), packing.bind(self.backward.mask, inputs)
 
         def backward(
-            d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, out: Tensor, stats: Tensor
+            d_out: Tensor,
+            q: Tensor,
+            k: Tensor,
+            v: Tensor,
+            mask: Tensor | None,
+            out: Tensor,
+            stats: Tensor,
+            seed: Tensor | None = None,
         ) -> Gradients:
             dq, dk, dv = q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
             d_mask = mask.new_empty(mask.shape) if mask is not None and mask_grad else None
-            launch(q, k, v, d_out, out, stats, dq, dk, dv, d_mask, *pack(mask))
+            launch(q, k, v, d_out, out, stats, dq, dk, dv, d_mask, seed, *pack(mask))
             return dq, dk, dv, d_mask
 
         return backward

@@ -23,7 +23,7 @@ from attnproc_kernels.attention.common.params import Inputs, MaskShape, Params
 from attnproc_kernels.attention.problem import Problem
 from attnproc_kernels.runtime.launch import Card, Integers, Pointer, Variant
 
-_GIVEN = ("q", "k", "v", "d_out", "out", "stats", "dq", "dk", "dv", "d_mask", "mask")
+_GIVEN = ("q", "k", "v", "d_out", "out", "stats", "dq", "dk", "dv", "d_mask", "seed", "mask")
 _COPIES = ("q16", "d_out16", "k16")
 
 
@@ -40,10 +40,14 @@ class Stage(NamedTuple):
     bind: Bind
 
 
+def seed_pointer(problem: Problem) -> Pointer | None:
+    return Pointer(torch.int64) if problem.dropout else None
+
+
 def forward_tensors(problem: Problem, kind: MaskKind) -> Tensors:
-    """q, k, v, out, stats, mask"""
-    tokens = Pointer(problem.dtype, problem.vector)
-    return tokens, tokens, tokens, tokens, Pointer(torch.float32) if problem.training else None, packing.pointer(kind)
+    """q, k, v, out, stats, seed, mask"""
+    tokens, stats = Pointer(problem.dtype, problem.vector), Pointer(torch.float32) if problem.training else None
+    return tokens, tokens, tokens, tokens, stats, seed_pointer(problem), packing.pointer(kind)
 
 
 def backward_tensors(kernel: Any, problem: Problem, kind: MaskKind, float16_accumulation: bool = False) -> Tensors:
@@ -54,6 +58,7 @@ def backward_tensors(kernel: Any, problem: Problem, kind: MaskKind, float16_accu
         **dict.fromkeys(("ds", "p"), Pointer(problem.dtype, 16 // problem.dtype.itemsize)),
         **dict.fromkeys(_COPIES, COPY if float16_accumulation and problem.dtype == torch.bfloat16 else None),
         "offsets": Pointer(torch.float32) if float16_accumulation else None,
+        "seed": seed_pointer(problem),
         "mask": packing.pointer(kind),
         "d_mask": kind.dtype and Pointer(kind.dtype),
         "origin": Integers(Origin),

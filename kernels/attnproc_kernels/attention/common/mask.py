@@ -66,6 +66,11 @@ class MaskKind:
         return self.packed and self.by_query and not self.key_lists
 
     @property
+    def uneven(self) -> bool:
+        """Whether the tiles of a head visit different numbers of the other side's."""
+        return self.banded or (self.packed and self.by_query)
+
+    @property
     def transposed(self) -> bool:
         """Whether the packed mask has a row for each key."""
         return self.key_lists and self.by_query

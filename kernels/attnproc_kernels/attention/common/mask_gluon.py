@@ -6,7 +6,7 @@ The scores are a result of the tensor cores. `tile` is the `WorkTile` of their q
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from attnproc_kernels.attention.common import block_mask
+from attnproc_kernels.attention.common import block_mask, dropout
 from attnproc_kernels.attention.common import mask as masks
 from attnproc_kernels.attention.common.block_mask import TILE, TILE_BITS, count_tiles, levels_of, plane_of, row_length
 from attnproc_kernels.attention.common.block_range import is_inner
@@ -34,6 +34,14 @@ def apply_in_place(scores, mask, tile, key, params, C: gl.constexpr, TRANSPOSED:
     QUERY_AXIS: gl.constexpr = 1 if TRANSPOSED else 0
     queries, keys = _indices(tile.first, scores, QUERY_AXIS), _indices(key, scores, 1 - QUERY_AXIS)
     return masks.apply_in_place(scores, mask, tile.batch, tile.head, queries, keys, params, C)
+
+
+@gluon.jit
+def apply_dropout(p, seed, tile, key, params, C: gl.constexpr, TRANSPOSED: gl.constexpr = False):
+    QUERY_AXIS: gl.constexpr = 1 if TRANSPOSED else 0
+    if C.dropout:
+        p = dropout.apply(p, seed, tile, key, _indices(0, p, QUERY_AXIS), _indices(0, p, 1 - QUERY_AXIS), params, C)
+    return p
 
 
 @gluon.jit

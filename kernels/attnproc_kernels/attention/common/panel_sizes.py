@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from attnproc_kernels.attention.common import panels, split_q
+from attnproc_kernels.attention.common import panels, schedule
 from attnproc_kernels.attention.common.params import Panel, Params
 from attnproc_kernels.attention.problem import Problem
 
@@ -106,7 +106,7 @@ def _rounded_up(tokens: int) -> int:
 def _with_splits(params: Params, grid: Grid) -> Params:
     if grid.stores_p or params.panel[:2] != _whole(params)[:2]:
         return params
-    return params._replace(splits=split_q.count(params.n_tiles, params.panel.queries, grid.tile_m, grid.slots))
+    return params._replace(splits=schedule.count_splits(params.n_tiles, params.panel.queries, grid.tile_m, grid.slots))
 
 
 def _candidates(params: Params, problem: Problem, grid: Grid, room: int) -> Iterator[Params]:

@@ -9,6 +9,8 @@ chooses. Panels run one after another, the queries changing fastest, and each re
     dq_sums      [the panel's query heads, all queries, dim], which carry dQ to the next panel of keys
     d_mask_sums  shaped as a broadcast bias, whose gradient they carry unless each of its sums lies in one panel
 
+A tile takes part only in the panels that its band reaches.
+
 So every sum has one writer at a time and a fixed order, and no program waits for another.
 """
 
@@ -17,7 +19,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from attnproc_kernels.attention.common import split_q
+from attnproc_kernels.attention.common import schedule, split_q
 from attnproc_kernels.attention.common.block_range import key_blocks, query_blocks
 from attnproc_kernels.attention.common.indexing import locate
 
@@ -43,6 +45,14 @@ class PanelTile(NamedTuple):
     split: tl.tensor
 
 
+class Reach(NamedTuple):
+    """How a panel lies to the tokens that a tile streams in all panels."""
+
+    overlaps: tl.tensor
+    is_first: tl.tensor
+    is_last: tl.tensor
+
+
 class Sum(NamedTuple):
     """Where a tile of a gradient goes. The pointers are those of its first token."""
 
@@ -55,30 +65,62 @@ class Sum(NamedTuple):
 
 
 @triton.jit
-def _locate(index, first_head, slots, heads, first_grain, length, TILE: tl.constexpr):
+def _locate(index, first_head, slots, heads, group, first_grain, length, TILE: tl.constexpr, LONGEST: tl.constexpr):
+    """LONGEST is the end of a head at which the long tiles lie, "first" or "last". None if all are alike."""
     split, slot, first = locate(index, length, slots, TILE, tl.int32)
+    if LONGEST is not None:
+        per_head = tl.cdiv(length, TILE)
+        slot, rank = schedule.longest_first(index % (slots * per_head), slots, group, per_head)
+        first = (rank if LONGEST == "last" else per_head - 1 - rank) * TILE
     batch, head = ((first_head + slot) // heads).to(tl.int64), ((first_head + slot) % heads).to(tl.int64)
     return PanelTile(batch, head, first_grain * GRAIN + first, slot, split)
 
 
 @triton.jit
-def locate_keys(index, origin, params, TILE: tl.constexpr):
+def locate_keys(index, origin, params, TILE: tl.constexpr, BANDED: tl.constexpr):
+    LONGEST: tl.constexpr = "first" if BANDED else None
     panel = params.panel
-    return _locate(index, origin.kv_head, panel.kv_heads, params.kv_heads, origin.keys, panel.keys, TILE)
+    return _locate(index, origin.kv_head, panel.kv_heads, params.kv_heads, 1, origin.keys, panel.keys, TILE, LONGEST)
 
 
 @triton.jit
-def locate_queries(index, origin, params, TILE: tl.constexpr):
+def locate_queries(index, origin, params, TILE: tl.constexpr, BANDED: tl.constexpr = False):
+    LONGEST: tl.constexpr = "last" if BANDED else None
     panel, group = params.panel, params.heads // params.kv_heads
-    return _locate(
-        index, origin.kv_head * group, panel.kv_heads * group, params.heads, origin.queries, panel.queries, TILE
-    )
+    first_head, slots = origin.kv_head * group, panel.kv_heads * group
+    return _locate(index, first_head, slots, params.heads, group, origin.queries, panel.queries, TILE, LONGEST)
 
 
 @triton.jit
 def exists(tile, length, params):
     """All panels have the same grid, but the last along any axis may be smaller."""
     return (tile.batch < params.batch) & (tile.first < length)
+
+
+@triton.jit
+def _reach(blocks, first_grain, length):
+    start, end = first_grain * GRAIN, first_grain * GRAIN + length
+    return Reach((start < blocks.end) & (blocks.start < end), start <= blocks.start, blocks.end <= end)
+
+
+@triton.jit
+def _reach_of_keys(tile, KEYS: tl.constexpr, origin, params, C: tl.constexpr):
+    return _reach(query_blocks(tile.first, KEYS, params, C), origin.queries, params.panel.queries)
+
+
+@triton.jit
+def _reach_of_queries(tile, QUERIES: tl.constexpr, origin, params, C: tl.constexpr):
+    return _reach(key_blocks(tile.first, QUERIES, params, C), origin.keys, params.panel.keys)
+
+
+@triton.jit
+def keys_take_part(tile, KEYS: tl.constexpr, origin, params, C: tl.constexpr):
+    return exists(tile, params.keys, params) & _reach_of_keys(tile, KEYS, origin, params, C).overlaps
+
+
+@triton.jit
+def queries_take_part(tile, QUERIES: tl.constexpr, origin, params, C: tl.constexpr):
+    return exists(tile, params.queries, params) & _reach_of_queries(tile, QUERIES, origin, params, C).overlaps
 
 
 @triton.jit
@@ -97,7 +139,7 @@ def keys_for(tile, QUERIES: tl.constexpr, STEP: tl.constexpr, origin, params, C:
 def queries_for(tile, KEYS: tl.constexpr, STEP: tl.constexpr, origin, params, C: tl.constexpr):
     """(start, end) of the panel's queries that see a tile of keys, and fall to its split. There may be none."""
     start, end = _clip(query_blocks(tile.first, KEYS, params, C), origin.queries, params.panel.queries, STEP)
-    first_step, end_step = split_q.share_of(tile.split, tl.cdiv(tl.maximum(end - start, 0), STEP), params)
+    first_step, end_step = schedule.share_of(tile.split, tl.cdiv(tl.maximum(end - start, 0), STEP), params)
     return start + first_step * STEP, tl.minimum(start + end_step * STEP, end)
 
 
@@ -116,20 +158,20 @@ def ds_offset(slot, key, query, origin, params):
 
 
 @triton.jit
-def key_sum(result, sums, tile, origin, params, DIM: tl.constexpr):
+def key_sum(result, sums, tile, KEYS: tl.constexpr, origin, params, DIM: tl.constexpr, C: tl.constexpr):
     """Of dK or dV. Splits leave the result to `split_q`."""
     sums += split_q.sums_offsets(tile.split, tile.slot, tile.first - origin.keys * GRAIN, params, DIM)
     result += ((tile.batch * params.keys + tile.first) * params.kv_heads + tile.head) * DIM
-    is_last = (origin.queries * GRAIN + params.panel.queries >= params.queries) & (params.splits == 1)
-    return Sum(sums, result, params.kv_heads, params.keys - tile.first, origin.queries == 0, is_last)
+    _, is_first, is_last = _reach_of_keys(tile, KEYS, origin, params, C)
+    return Sum(sums, result, params.kv_heads, params.keys - tile.first, is_first, is_last & (params.splits == 1))
 
 
 @triton.jit
-def query_sum(dq, sums, tile, origin, params, DIM: tl.constexpr):
-    sums += (tile.slot.to(tl.int64) * params.queries + tile.first) * DIM
-    dq += ((tile.batch * params.queries + tile.first) * params.heads + tile.head) * DIM
-    is_last = origin.keys * GRAIN + params.panel.keys >= params.keys
-    return Sum(sums, dq, params.heads, params.queries - tile.first, origin.keys == 0, is_last)
+def query_sum(dq, sums, tile, QUERIES: tl.constexpr, origin, params, C: tl.constexpr):
+    sums += (tile.slot.to(tl.int64) * params.queries + tile.first) * C.dim
+    dq += ((tile.batch * params.queries + tile.first) * params.heads + tile.head) * C.dim
+    _, is_first, is_last = _reach_of_queries(tile, QUERIES, origin, params, C)
+    return Sum(sums, dq, params.heads, params.queries - tile.first, is_first, is_last)
 
 
 @triton.jit

@@ -7,7 +7,7 @@ from torch import Tensor
 from triton import cdiv
 
 from attnproc_kernels.attention.common.mask import MaskKind
-from attnproc_kernels.attention.problem import LOG2_E, WORKSPACE, Problem, mask_stride, score_unit, varies_along
+from attnproc_kernels.attention.problem import LOG2_E, WORKSPACE, Dropout, Problem, score_unit, varies_along
 from attnproc_kernels.runtime.launch import Offset, Strides
 
 ConfigT = TypeVar("ConfigT", bound="Config")
@@ -23,12 +23,15 @@ class Config:
     v_dim: int
     mask: MaskKind
     max_offset: float
+    dropout: bool
+    ptx: bool = True  # whether the target is NVIDIA's
     route: int = 0  # under a tolerance, that of the heads which this launch computes
 
     @classmethod
     def of(cls: type[ConfigT], problem: Problem, packs_mask: bool, key_lists: bool = False, **fields: Any) -> ConfigT:
         mask = MaskKind.of(problem, packs_mask, key_lists)
-        return cls(dim=problem.dim, v_dim=problem.v_dim, mask=mask, max_offset=problem.max_offset, **fields)
+        fields |= {"max_offset": problem.max_offset, "dropout": problem.dropout}
+        return cls(dim=problem.dim, v_dim=problem.v_dim, mask=mask, **fields)
 
 
 class Inputs(NamedTuple):
@@ -39,6 +42,7 @@ class Inputs(NamedTuple):
     v: Tensor
     mask: Tensor | None
     scale: float
+    dropout_p: float = 0.0
     d_out: Tensor | None = None
     workspace: int = WORKSPACE
 
@@ -50,6 +54,15 @@ class MaskStrides(NamedTuple):
     head: Offset
     query: Offset
     key: Offset
+
+    @classmethod
+    def of(cls, mask: Tensor | None) -> "MaskStrides":
+        if mask is None:
+            return _NO_STRIDES
+        return cls._make([stride * (size > 1) for size, stride in zip(mask.shape, mask.stride(), strict=True)])
+
+
+_NO_STRIDES = MaskStrides._make([0] * 4)
 
 
 class MaskShape(NamedTuple):
@@ -85,7 +98,7 @@ class Params(NamedTuple):
     kv_heads: int
     queries: int
     keys: int
-    splits: int  # the programs that share a tile of keys, as `split_q` describes
+    splits: int  # the programs that share a tile, as `split_q` and `split_kv` describe
     chains: int  # the sums of dQ to which tiles of keys add in rotation, as `key_lists` describes
     m_tiles: int  # the tiles of queries in all heads
     n_tiles: int  # the tiles of keys in all key heads
@@ -93,17 +106,18 @@ class Params(NamedTuple):
     scale: float
     scale_log2: float  # what a score is multiplied by inside exp2
     mask_shape: MaskShape
+    dropout: Dropout
 
     @classmethod
     def of(cls, inputs: Inputs, tile_m: int, tile_n: int) -> "Params":
-        q, k, v, mask, scale, d_out, _ = inputs
+        q, k, v, mask, scale, dropout_p, d_out, _ = inputs
         (batch, queries, heads, _), (_, keys, kv_heads, _) = q.shape, k.shape
         return cls(
             q=Strides.of(q),
             k=Strides.of(k),
             v=Strides.of(v),
             d_out=Strides.of(q if d_out is None else d_out),
-            mask=MaskStrides(*(Offset(mask_stride(mask, axis)) for axis in range(4))),
+            mask=MaskStrides.of(mask),
             batch=batch,
             heads=heads,
             kv_heads=kv_heads,
@@ -117,4 +131,5 @@ class Params(NamedTuple):
             scale=scale,
             scale_log2=score_unit(scale, mask) * LOG2_E,
             mask_shape=MaskShape.of(mask),
+            dropout=Dropout.of(dropout_p),
         )

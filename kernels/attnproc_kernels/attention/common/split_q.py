@@ -3,7 +3,6 @@
 Each split leaves float32 sums, [splits, batch x kv_heads, keys, dim], and a last launch adds them in a fixed order.
 """
 
-import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -19,8 +18,6 @@ from attnproc_kernels.runtime.launch import Pointer, Variant
 
 SUMS = Pointer(torch.float32, 4)
 _BLOCK = tl.constexpr(512)
-# What it costs to start and end a program, and to add up the splits, in the queries that take as long.
-_PROGRAM_COST, _COMBINING_COST = 96, 96
 
 
 class _Sizes(NamedTuple):
@@ -28,24 +25,6 @@ class _Sizes(NamedTuple):
     batch: int
     kv_heads: int
     keys: int
-
-
-def count(n_tiles: int, queries: int, step: int, slots: int) -> int:
-    """The number that ends soonest, where the card runs `slots` programs at once, and each takes `step` queries."""
-
-    def cost(splits: int) -> float:
-        share = cdiv(queries, splits * step) * step
-        waves = n_tiles * splits / slots
-        return math.ceil(waves) * (share + _PROGRAM_COST) + (splits > 1) * (1 + waves) * _COMBINING_COST
-
-    return min(range(1, 3 * slots // n_tiles + 1), key=cost) if n_tiles < slots else 1
-
-
-@triton.jit
-def share_of(split, steps, params):
-    """(first, end) of one split's steps. There may be none."""
-    share = tl.cdiv(steps, params.splits)
-    return split * share, tl.minimum((split + 1) * share, steps)
 
 
 @triton.jit

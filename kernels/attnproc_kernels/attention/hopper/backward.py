@@ -11,7 +11,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
-from attnproc_kernels.attention.common import split_q
+from attnproc_kernels.attention.common import dropout, split_q
 from attnproc_kernels.attention.common.block_mask import TILE
 from attnproc_kernels.attention.common.indexing import WorkTile
 from attnproc_kernels.attention.hopper import bwd_mainloop, dq_sums, tickets
@@ -47,7 +47,8 @@ def _load_keys(ctx, tile, position, C: gl.constexpr):
 
 
 @gluon.jit
-def _load_queries(ctx, batch, head, query, position, C: gl.constexpr):
+def _load_queries(ctx, queries, position, C: gl.constexpr):
+    batch, head, query = queries
     d_out, terms = ctx.d_out, ctx.terms
     producer_load(ctx.q, position, [batch, head, query, 0])
     stage = producer_acquire(d_out.pipeline, position, d_out.desc.block_type.nbytes + terms.desc.block_type.nbytes)
@@ -64,11 +65,11 @@ def _producer(ctx, C: gl.constexpr):
     while tickets.is_work(ticket, params):
         tile, split = tickets.locate(ticket, params)
         _load_keys(ctx, tile, tiles_done, C)
-        first_head, end_head = tickets.heads_of(tile, params)
-        for head in range(first_head, end_head):
+        first_head, end_head, heads_a_walk = tickets.walks_of(tile, params, C)
+        for head in range(first_head, end_head, heads_a_walk):
             walk = tickets.walk_of(ctx.lists, tile, head, split, params, C)
             for step in range(walk.start, walk.end):
-                _load_queries(ctx, tile.batch, head, tickets.query_at(walk, step, C), position, C)
+                _load_queries(ctx, tickets.queries_at(walk, step, tile, params, C), position, C)
                 position += 1
         tiles_done += 1
         ticket = tickets.draw(ctx.tickets, tiles_done)
@@ -82,12 +83,13 @@ def _adder(ctx, ADDER: gl.constexpr, C: gl.constexpr):
         tile, split = tickets.locate(ticket, params)
         n_block = tile.first // TILE
         chain = n_block % params.chains
-        first_head, end_head = tickets.heads_of(tile, params)
-        for head in range(first_head, end_head):
+        first_head, end_head, heads_a_walk = tickets.walks_of(tile, params, C)
+        for head in range(first_head, end_head, heads_a_walk):
             walk = tickets.walk_of(ctx.lists, tile, head, split, params, C)
             for step in range(walk.start, walk.end):
                 if position & dq_sums.ADDERS - 1 == ADDER:
-                    block = block_index(tile.batch, head, tickets.query_at(walk, step, C), params, C)
+                    queries = tickets.queries_at(walk, step, tile, params, C)
+                    block = block_index(queries.batch, queries.head, queries.first, params, C)
                     turn = tickets.turn_at(walk, step, tile, params, C)
                     dq_sums.add_share(ctx.shares, position, in_chain(block, chain, params), turn, n_block + 1, ADDER, C)
                 position += 1
@@ -125,13 +127,13 @@ def _consumer(ctx, CONSUMER: gl.constexpr, C: gl.constexpr):
         tile, split = tickets.locate(ticket, params)
         acc_dk, acc_dv, start = zeros(C.width), zeros(C.v_width), position
         consumer_wait(ctx.k.pipeline, tiles_done)
-        first_head, end_head = tickets.heads_of(tile, params)
-        for head in range(first_head, end_head):
+        first_head, end_head, heads_a_walk = tickets.walks_of(tile, params, C)
+        for head in range(first_head, end_head, heads_a_walk):
             walk = tickets.walk_of(ctx.lists, tile, head, split, params, C)
             keys = bwd_mainloop.keys_of(ctx, WorkTile(tile.batch, head, tile.first + CONSUMER * WGMMA_M), C)
             for step in range(walk.start, walk.end):
-                query, is_first = tickets.query_at(walk, step, C), position == start
-                acc_dk, acc_dv = bwd_mainloop.step(ctx, keys, acc_dk, acc_dv, query, position, is_first, CONSUMER, C)
+                queries, is_first = tickets.queries_at(walk, step, tile, params, C), position == start
+                acc_dk, acc_dv = bwd_mainloop.step(ctx, keys, acc_dk, acc_dv, queries, position, is_first, CONSUMER, C)
                 position += 1
         if position > start:
             bwd_mainloop.last_share(ctx, position - 1, CONSUMER, C)
@@ -141,14 +143,14 @@ def _consumer(ctx, CONSUMER: gl.constexpr, C: gl.constexpr):
         tile, split = tickets.locate(uniform(ticket), params)
         tile, results = WorkTile(tile.batch, tile.head, tile.first + CONSUMER * WGMMA_M), ctx.results
         _store(results.dk, results.dk_sums, acc_dk * params.scale, tile, split, params, C.dim)
-        _store(results.dv, results.dv_sums, acc_dv, tile, split, params, C.v_dim)
+        _store(results.dv, results.dv_sums, dropout.scaled(acc_dv, params, C), tile, split, params, C.v_dim)
         tiles_done += 1
         ticket = tickets.read(ctx.tickets, tiles_done, 4)
 
 
 @gluon.jit
 def hopper_backward(
-    q, k, v, d_out, terms, dq, dk, dv, dk_sums, dv_sums, counters, mask, lists, params, C: gl.constexpr
+    q, k, v, d_out, terms, dq, dk, dv, dk_sums, dv_sums, counters, seed, mask, lists, params, C: gl.constexpr
 ):
     held, with_d_out = new_pipeline(1, C.consumers), new_pipeline(_D_OUT_STAGES, C.consumers)
     TERMS_SHAPE: gl.constexpr = [_D_OUT_STAGES, terms.block_type.shape[0], terms.block_type.shape[1]]
@@ -164,6 +166,7 @@ def hopper_backward(
         dq_sums.new_shares(dq, counters + 1, C),
         tickets.new_tickets(counters, C.consumers + dq_sums.ADDERS),
         Results(dk, dv, dk_sums, dv_sums),
+        seed,
         mask,
         lists,
         params,

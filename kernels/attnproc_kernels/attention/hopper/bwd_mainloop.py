@@ -17,7 +17,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from attnproc_kernels.attention.common import mask_gluon
+from attnproc_kernels.attention.common import dropout, mask_gluon
 from attnproc_kernels.attention.common.block_mask import extent_of
 from attnproc_kernels.attention.common.block_range import query_blocks
 from attnproc_kernels.attention.common.indexing import WorkTile
@@ -60,13 +60,14 @@ class Context(NamedTuple):
     shares: dq_sums.Shares
     tickets: Tickets
     results: Results
+    seed: gl.tensor | None
     mask: gl.tensor | None
     lists: gl.tensor | None
     params: Params
 
 
 class Keys(NamedTuple):
-    """What a consumer knows of its keys, for all the queries of one head."""
+    """What a consumer knows of its keys, for all the queries of one walk."""
 
     tile: WorkTile  # with the head of the queries
     hides_any: gl.tensor  # whether some lie past the end, or a bool key mask hides them
@@ -141,16 +142,16 @@ def _await_ds(ctx, position):
 
 
 @gluon.jit
-def _p_and_ds(ctx, keys, query, position, CONSUMER: gl.constexpr, C: gl.constexpr):
-    level = _level(ctx, keys, query, C)
+def _p_and_ds(ctx, keys, queries, position, CONSUMER: gl.constexpr, C: gl.constexpr):
+    level, seed = _level(ctx, keys, queries.first, C), dropout.load_seed(ctx.seed)
     q = matrix(ctx.q.buffers, consumer_wait(ctx.q.pipeline, position))
     pending_scores = start_product(_held(ctx.k, position, CONSUMER), q, C.dim)
     stage = consumer_wait(ctx.d_out.pipeline, position)
     # The other consumer's products fill this wait. A mask's entries need the registers that dP is about to take.
-    scores = _masked(warpgroup_mma_wait(0, deps=[pending_scores]), ctx, keys, query, level, C)
+    scores = _masked(warpgroup_mma_wait(0, deps=[pending_scores]), ctx, keys, queries.first, level, C)
     v, d_out = _held(ctx.v, position, CONSUMER), matrix(ctx.d_out.buffers, stage)
     less_delta, _ = gl.broadcast(_term(ctx, stage, LESS_DELTA, C), scores)
-    pending_dp = start_product(v, d_out, C.v_dim, onto=less_delta)
+    pending_dp = start_product(v, d_out, C.v_dim, onto=None if C.dropout else less_delta)
     is_large = read_scalar(_terms(ctx, stage, LARGE, 1, C), 4) != 0
     pingpong_wait(CONSUMER)
     # Each arm has exponentials of its own, spelled apart. Made after the branch, they sink below the wait for dP.
@@ -162,7 +163,12 @@ def _p_and_ds(ctx, keys, query, position, CONSUMER: gl.constexpr, C: gl.constexp
         p = gl.exp2(gl.fma(scores, ctx.params.scale_log2, _term(ctx, stage, OFFSET, C)))
     pingpong_arrive(CONSUMER, C)
     _await_ds(ctx, position - 1)  # Any later, and ptxas would leave half of dS undone across it, and spill.
-    return p, p * warpgroup_mma_wait(0, deps=[pending_dp])
+    dp = warpgroup_mma_wait(0, deps=[pending_dp])
+    if C.dropout:
+        kept = mask_gluon.apply_dropout(p, seed, queries, keys.tile.first, ctx.params, C, TRANSPOSED=True)
+        return kept, dropout.ds_of(p, kept, dp, _term(ctx, stage, LESS_DELTA, C), ctx.params)
+    else:
+        return p, p * dp
 
 
 @gluon.jit
@@ -180,9 +186,9 @@ def _start_dq(ctx, position, CONSUMER: gl.constexpr, C: gl.constexpr):
 
 
 @gluon.jit
-def step(ctx, keys, acc_dk, acc_dv, query, position, is_first, CONSUMER: gl.constexpr, C: gl.constexpr):
+def step(ctx, keys, acc_dk, acc_dv, queries, position, is_first, CONSUMER: gl.constexpr, C: gl.constexpr):
     """A tile's first step has no dS before it. To keep the products free of branches it makes a share all the same."""
-    p, ds = _p_and_ds(ctx, keys, query, position, CONSUMER, C)
+    p, ds = _p_and_ds(ctx, keys, queries, position, CONSUMER, C)
     p, ds = as_operand(p, ctx.ds.dtype, C.v_width), as_operand(ds, ctx.ds.dtype, C.width)
     q = matrix(ctx.q.buffers, stage_of(ctx.q.pipeline, position))
     d_out = matrix(ctx.d_out.buffers, stage_of(ctx.d_out.pipeline, position))

@@ -9,8 +9,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
+from attnproc_kernels.attention.common import dropout, schedule
 from attnproc_kernels.attention.common.block_range import BlockRange, key_blocks, listed_blocks
-from attnproc_kernels.attention.common.indexing import WorkTile, kv_head_of, locate, log_sum_offset, row_offsets
+from attnproc_kernels.attention.common.indexing import WorkTile, kv_head_of, log_sum_offset, row_offsets
 from attnproc_kernels.attention.common.mask_gluon import strip_of
 from attnproc_kernels.attention.common.softmax import normalisers
 from attnproc_kernels.attention.hopper.mainloop import Context, first_key, mainloop, prologue
@@ -59,7 +60,9 @@ def _index_of(ctx, item):
 
 @gluon.jit
 def _locate(ctx, index, C: gl.constexpr):
-    return locate(index, ctx.params.queries, ctx.params.heads, C.tile_m, gl.int32)
+    if C.mask.uneven:
+        index = schedule.snake(index, ctx.params.m_tiles)
+    return schedule.tile_of_queries(index, ctx.params, C, gl.int32)
 
 
 @gluon.jit
@@ -103,7 +106,7 @@ def _finish(ctx, start, index, q_position, wanted, CONSUMER: gl.constexpr, SOFTM
         consumer_release(ctx.q.pipeline, q_position)
     is_right = gl.to_tensor(True) if SOFTMAX == ONLINE else stayed_in_range(state, CONSUMER, C)
     if wanted & is_right:
-        out = times(state.acc_o, normalisers(state.rounded_sum)[0])
+        out = times(state.acc_o, dropout.scaled(normalisers(state.rounded_sum)[0], params, C))
         tma.store_wait(0)
         write_out(ctx.out, [batch, head, first, 0], ctx.out_buffers, CONSUMER, out)
         if ctx.stats is not None:
@@ -156,7 +159,7 @@ def _consumer(ctx, CONSUMER: gl.constexpr, C: gl.constexpr):
 
 
 @gluon.jit
-def hopper_forward(q, k, v, out, stats, mask, lists, routes, params, C: gl.constexpr):
+def hopper_forward(q, k, v, out, stats, seed, mask, lists, routes, params, C: gl.constexpr):
     if routes is not None:
         if gl.load(routes + gl.program_id(0) // gl.cdiv(params.queries, C.tile_m)) != C.route:
             return
@@ -173,6 +176,7 @@ def hopper_forward(q, k, v, out, stats, mask, lists, routes, params, C: gl.const
         new_barriers(1, C.consumers),
         new_eighths(q.dtype, C.tile_n) if C.sum_by_product else None,
         stats,
+        seed,
         mask,
         lists,
         params,

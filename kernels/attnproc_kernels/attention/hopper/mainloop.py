@@ -6,7 +6,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma_wait
 
-from attnproc_kernels.attention.common import mask_gluon
+from attnproc_kernels.attention.common import dropout, mask_gluon
 from attnproc_kernels.attention.common.block_range import BlockRange, first_token
 from attnproc_kernels.attention.common.indexing import WorkTile
 from attnproc_kernels.attention.common.params import Params
@@ -52,6 +52,7 @@ class Context(NamedTuple):
     checked: gl.shared_memory_descriptor  # a barrier: `failed` is complete
     eighths: gl.shared_memory_descriptor | None
     stats: gl.tensor | None
+    seed: gl.tensor | None
     mask: gl.tensor | None
     lists: gl.tensor | None
     params: Params
@@ -131,12 +132,13 @@ def mainloop(ctx, start, CONSUMER: gl.constexpr, SOFTMAX: gl.constexpr, C: gl.co
     SUM_FIRST: gl.constexpr = BY_PRODUCT and C.in_place
     SUM_LAST: gl.constexpr = BY_PRODUCT and not C.in_place
     q, tile, blocks, position, scores, maxima = start
-    scale_log2 = ctx.params.scale_log2
+    scale_log2, seed = ctx.params.scale_log2, dropout.load_seed(ctx.seed)
     row_max = gl.convert_layout(gl.max(maxima, 1), gl.SliceLayout(1, scores.type.layout))
     row_ref = first_reference(row_max, SOFTMAX)
     p = p_of(scores, row_ref, scale_log2, SOFTMAX, C)
     # The compiler drops either row sum where it is not used.
     state, too_large = State(zeros(C.v_width), zeros(PARTIALS), partial_sums(p), row_ref), gl.to_tensor(False)
+    p = mask_gluon.apply_dropout(p, seed, tile, first_key(blocks, 0, C), ctx.params, C)
     v_stage, next_key = consumer_wait(ctx.v.pipeline, position), first_key(blocks, 1, C)
 
     # Each step starts its Q K^T and the last step's P V, and does its softmax while P V runs.
@@ -167,7 +169,7 @@ def mainloop(ctx, start, CONSUMER: gl.constexpr, SOFTMAX: gl.constexpr, C: gl.co
             old_max, row_max = row_max, gl.maximum(row_max, gl.max(scores, 1))
             row_ref, row_scale = rescaling(old_max, row_max, scale_log2)
         p = p_of(scores, row_ref, scale_log2, SOFTMAX, C)
-        more = partial_sums(p)
+        more, p = partial_sums(p), mask_gluon.apply_dropout(p, seed, tile, key, ctx.params, C)
         if FIXED and C.float16:
             too_large = exceeds_float16(p)
         row_sum = row_sum + more if FIXED else gl.fma(row_sum, by_row(row_scale, row_sum), more)

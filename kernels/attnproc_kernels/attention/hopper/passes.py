@@ -10,7 +10,7 @@ from torch import Tensor
 from triton import cdiv
 from triton.experimental.gluon import language as gl
 
-from attnproc_kernels.attention.common import block_mask, block_sparse, packing, split_q
+from attnproc_kernels.attention.common import block_mask, block_sparse, launches, packing, schedule, split_q
 from attnproc_kernels.attention.common.binder import Launch, Pass
 from attnproc_kernels.attention.common.params import Inputs, Params
 from attnproc_kernels.attention.hopper import dq_sums, tuning
@@ -48,7 +48,11 @@ def backward(problem: Problem, card: Card) -> Pass:
     tensors = (
         *(streamed, held, held, streamed, terms),
         *(_float_descriptor(*dq_sums.PART), tokens, tokens, floats, floats, counters),
-        *(packing.pointer(config.mask), block_sparse.LISTS if config.mask.key_lists else None),
+        *(
+            launches.seed_pointer(problem),
+            packing.pointer(config.mask),
+            block_sparse.LISTS if config.mask.key_lists else None,
+        ),
     )
     main = Variant(hopper_backward, tensors, Params, config, registers=registers_at_launch(config.consumers))
     rows = tokens, tokens, Pointer(torch.float32), floats, counters
@@ -93,7 +97,8 @@ def _float_descriptor(*block: int) -> Descriptor:
 def _forward_variant(problem: Problem, tiling: Tiling, route: int | None) -> Variant:
     tiles = tuning.forward_tiles(problem, tiling)
     # Biases are most often -10,000, or another number for -inf that no fixed maximum would survive.
-    always_online = problem.biased or tiling == "short_kv"
+    # A fixed maximum also needs the sum of P as the tensor cores see it, and under dropout they see only a part.
+    always_online = problem.biased or problem.dropout or tiling == "short_kv"
     config = _config(
         problem,
         tiles,
@@ -108,6 +113,7 @@ def _forward_variant(problem: Problem, tiling: Tiling, route: int | None) -> Var
     tensors = (
         *_descriptors(problem.dtype, config),
         Pointer(torch.float32) if problem.training else None,
+        launches.seed_pointer(problem),
         packing.pointer(config.mask),
         block_sparse.LISTS if route == LISTED or config.mask.listed else None,
         None if route is None else Pointer(torch.int32),
@@ -123,7 +129,7 @@ def _bind_forward(variant: Variant, card: Card, is_persistent: bool, inputs: Inp
 
 
 def _bind_backward(variants: dict[str, Variant], problem: Problem, card: Card, inputs: Inputs) -> Launch:
-    q, k, v, _, _, d_out, workspace = inputs
+    q, k, v, *_, d_out, workspace = inputs
     assert d_out is not None
     config, strip, row = variants["backward"].config, block_mask.TILE.value, dq_sums.ROW.value
     params = Params.of(inputs, config.tile_m, config.tile_n)
@@ -132,7 +138,7 @@ def _bind_backward(variants: dict[str, Variant], problem: Problem, card: Card, i
     kv_heads, splits, chains = params.panel.kv_heads, 1, 1
     interleaved = tuning.interleaved_heads(problem, kv_heads, queries // kv_heads, params.keys)
     if workspace:
-        splits = split_q.count(params.n_tiles, params.queries, strip, SM90_MULTIPROCESSORS)
+        splits = schedule.count_splits(params.n_tiles, params.queries, strip, SM90_MULTIPROCESSORS)
     if workspace and not config.mask.key_lists:
         chains = tuning.count_chains(params.keys, interleaved * splits, 4 * queries * config.dim)
     params = params._replace(splits=splits, chains=chains, panel=params.panel._replace(kv_heads=interleaved))
@@ -146,12 +152,12 @@ def _bind_backward(variants: dict[str, Variant], problem: Problem, card: Card, i
     combine = split_q.bind(variants["combine"], splits, k) if splits > 1 else None
 
     def launch(*tensors: Tensor) -> None:
-        q, k, v, d_out, out, stats, dq, dk, dv, _, *mask = tensors
+        q, k, v, d_out, out, stats, dq, dk, dv, _, seed, *mask = tensors
         terms, sums = map(stats.new_empty, shapes)
         counters = stats.new_empty(1 + chains * blocks, dtype=torch.int32)
         dk_sums, dv_sums = (stats.new_empty(splits * x.numel()) if combine else sums for x in (k, v))
         preprocess(d_out, out, stats, terms, counters)
-        main(q, k, v, d_out, terms, sums, dk, dv, dk_sums, dv_sums, counters, *mask)
+        main(q, k, v, d_out, terms, sums, dk, dv, dk_sums, dv_sums, counters, seed, *mask)
         finish(sums, counters, dq)
         if combine:
             combine(dk_sums, dv_sums, dk, dv)

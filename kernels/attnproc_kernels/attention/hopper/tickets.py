@@ -13,7 +13,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from attnproc_kernels.attention.common import key_lists, split_q
+from attnproc_kernels.attention.common import key_lists, schedule
 from attnproc_kernels.attention.common.block_mask import TILE, count_tiles
 from attnproc_kernels.attention.common.indexing import WorkTile
 from attnproc_kernels.attention.hopper.compat import barrier
@@ -36,8 +36,9 @@ class Tickets(NamedTuple):
 
 
 class Walk(NamedTuple):
-    """The steps of one tile of keys through the queries of one head. Every warp of a block takes the same ones."""
+    """The steps of one tile of keys through the queries of some heads. Every warp of a block takes the same ones."""
 
+    head: gl.tensor  # the first
     visits: key_lists.Visits
     start: gl.tensor
     end: gl.tensor
@@ -85,25 +86,44 @@ def locate(ticket, params):
 
 
 @gluon.jit
-def heads_of(tile, params):
-    """(first, end) of the heads whose queries see a tile."""
+def _heads_a_walk(params, C: gl.constexpr):
+    """Where tiles differ in length, a walk takes all the heads of a group at each strip.
+
+    Head after head, a short tile would wait at each head's start for the longer one before it, and end no sooner.
+    """
+    return params.heads // params.kv_heads if C.mask.uneven and not C.mask.by_head else 1
+
+
+@gluon.jit
+def walks_of(tile, params, C: gl.constexpr):
+    """(start, end, step) of the first heads of a tile's walks."""
     group = params.heads // params.kv_heads
-    return tile.head * group, (tile.head + 1) * group
+    return tile.head * group, (tile.head + 1) * group, _heads_a_walk(params, C)
 
 
 @gluon.jit
 def walk_of(lists, tile, head, split, params, C: gl.constexpr):
     visits = key_lists.visits_of(lists, WorkTile(tile.batch, head, tile.first), params, C)
-    start, end = split_q.share_of(split, visits.count, params)
-    return Walk(visits, uniform(start * (TILE // C.tile_m)), uniform(end * (TILE // C.tile_m)))
+    start, end = schedule.share_of(split, visits.count, params)
+    steps_a_strip = TILE // C.tile_m * _heads_a_walk(params, C)
+    return Walk(head, visits, uniform(start * steps_a_strip), uniform(end * steps_a_strip))
 
 
 @gluon.jit
-def query_at(walk, step, C: gl.constexpr):
+def _place(step, params, C: gl.constexpr):
+    """(the head within the walk, the step within that head)"""
+    heads = gl.to_tensor(_heads_a_walk(params, C)).to(gl.uint32)
+    return (step.to(gl.uint32) % heads).to(gl.int32), (step.to(gl.uint32) // heads).to(gl.int32)
+
+
+@gluon.jit
+def queries_at(walk, step, tile, params, C: gl.constexpr):
     STEPS: gl.constexpr = TILE // C.tile_m  # a strip
-    return key_lists.strip_at(walk.visits, step // STEPS, C) * TILE + step % STEPS * C.tile_m
+    member, step = _place(step, params, C)
+    first = key_lists.strip_at(walk.visits, step // STEPS, C) * TILE + step % STEPS * C.tile_m
+    return WorkTile(tile.batch, walk.head + member, first)
 
 
 @gluon.jit
 def turn_at(walk, step, tile, params, C: gl.constexpr):
-    return key_lists.turn_at(walk.visits, step // (TILE // C.tile_m), tile.first, params, C)
+    return key_lists.turn_at(walk.visits, _place(step, params, C)[1] // (TILE // C.tile_m), tile.first, params, C)

@@ -45,7 +45,7 @@ def choose_tiling(problem: Problem, q_shape: torch.Size, keys: int) -> Tiling:
         return "short_kv" if keys <= _SMALL_CALL_KEYS and -keys % 128 >= 64 else "m128"
     if keys <= _SHORT_KV_KEYS:
         return "short_kv"
-    if problem.mask_dtype is not None or problem.causal or max(widths(problem)) > 128:
+    if problem.mask_dtype is not None or problem.causal or problem.dropout or max(widths(problem)) > 128:
         return "m128"
     waves = {tile_m: math.ceil(count_tiles(q_shape, tile_m) / SM90_MULTIPROCESSORS) for tile_m in (128, 192)}
     # A wave of m192 does 1.5 times the work in less than 1.5 times the time, since a third consumer covers the others'

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from attnproc_kernels.attention.common import mask_gluon, panels
+from attnproc_kernels.attention.common import dropout, mask_gluon, panels
 from attnproc_kernels.attention.common.block_range import query_blocks
 from attnproc_kernels.attention.common.indexing import WorkTile, log_sum_offset, row_offsets
 from attnproc_kernels.attention.common.softmax import recompute_p
@@ -24,6 +24,7 @@ class Inputs(NamedTuple):
     k: gl.tensor
     v: gl.tensor
     d_out: gl.tensor
+    seed: gl.tensor | None
     mask: gl.tensor | None
     stats: gl.tensor
     less_deltas: gl.tensor
@@ -45,12 +46,13 @@ class Keys(NamedTuple):
     v: Held
     first: gl.tensor
     kept: gl.tensor | tuple[()]  # [keys, 1], under a key mask
+    seed: gl.tensor | tuple[()]  # its value
 
 
 @gluon.jit
 def _own_keys(origin, params, C: gl.constexpr):
     """Ask again after the main loop, which has no registers to keep this in."""
-    return panels.locate_keys(opaque(gl.program_id(0)), origin, params, C.tile_n)
+    return panels.locate_keys(opaque(gl.program_id(0)), origin, params, C.tile_n, C.mask.banded)
 
 
 @gluon.jit
@@ -81,9 +83,13 @@ def _p_and_ds(keys, queries, mask, tile, step, WITHIN: gl.constexpr, params, C: 
         p = gl.exp2(gl.fma(scores, params.scale_log2, _term(terms, 1, C)))
     else:
         p = recompute_p(scores, _term(terms, 1, C), _term(terms, 2, C), params.scale_log2)
-    # dS = P * (dP - delta). The tensor cores subtract for nothing, by starting their sums there.
     less_delta, _ = gl.broadcast(_term(terms, 0, C), p)
-    return p, p * pieces.dot_all(keys.v, d_out, less_delta, C)
+    if C.dropout:
+        kept = mask_gluon.apply_dropout(p, keys.seed, subtile, keys.first, params, C, TRANSPOSED=True)
+        return kept, dropout.ds_of(p, kept, pieces.dot_all(keys.v, d_out, zeros(C.subtile, C), C), less_delta, params)
+    else:
+        # dS = P * (dP - delta). The tensor cores subtract for nothing, by starting their sums there.
+        return p, p * pieces.dot_all(keys.v, d_out, less_delta, C)
 
 
 @gluon.jit
@@ -155,7 +161,8 @@ def _mainloop(x, ds, origin, params, C: gl.constexpr):
     k = pieces.load(pieces.tokens_of(x.k, params.k, tile.batch, tile.head, params.keys), tile.first, C.dim, C)
     v = pieces.load(pieces.tokens_of(x.v, params.v, tile.batch, tile.head, params.keys), tile.first, C.v_dim, C)
     kept = mask_gluon.is_kept(x.mask, tile, row_indices(tile.first, C), params, C)[:, None] if C.mask.packed else ()
-    keys = Keys(pieces.hold(k, C.resident, C), pieces.hold(v, C.resident - pieces.count(C.dim), C), tile.first, kept)
+    k, v = pieces.hold(k, C.resident, C), pieces.hold(v, C.resident - pieces.count(C.dim), C)
+    keys = Keys(k, v, tile.first, kept, dropout.load_seed(x.seed))
 
     acc_dk, acc_dv = accumulation.empty(C.dim, C), accumulation.empty(C.v_dim, C)
     for member in range(params.heads // params.kv_heads):
@@ -185,18 +192,20 @@ def _finish_float16(acc, copy, origin, params, DIM: gl.constexpr, C: gl.constexp
 @gluon.jit
 def _epilogue(k_terms, v_terms, dk, dv, dk_sums, dv_sums, origin, params, C: gl.constexpr):
     tile = _own_keys(origin, params, C)
-    pieces.add_to(panels.key_sum(dk, dk_sums, tile, origin, params, C.dim), k_terms, params.scale, C.dim, C)
-    pieces.add_to(panels.key_sum(dv, dv_sums, tile, origin, params, C.v_dim), v_terms, 1.0, C.v_dim, C)
+    dk_sum = panels.key_sum(dk, dk_sums, tile, C.tile_n, origin, params, C.dim, C)
+    pieces.add_to(dk_sum, k_terms, params.scale, C.dim, C)
+    dv_sum = panels.key_sum(dv, dv_sums, tile, C.tile_n, origin, params, C.v_dim, C)
+    pieces.add_to(dv_sum, v_terms, dropout.scaled(1.0, params, C), C.v_dim, C)
 
 
 @gluon.jit
 def mma_backward(
-    q, k, v, d_out, mask, stats, less_deltas, offsets, q16, d_out16, ds, dk, dv, dk_sums, dv_sums, origin, params,
-    C: gl.constexpr,
+    q, k, v, d_out, seed, mask, stats, less_deltas, offsets, q16, d_out16, ds, dk, dv, dk_sums, dv_sums, origin,
+    params, C: gl.constexpr,
 ):  # fmt: skip
-    if not panels.exists(_own_keys(origin, params, C), params.keys, params):
+    if not panels.keys_take_part(_own_keys(origin, params, C), C.tile_n, origin, params, C):
         return
-    inputs = Inputs(q, k, v, d_out, mask, stats, less_deltas, offsets, q16, d_out16)
+    inputs = Inputs(q, k, v, d_out, seed, mask, stats, less_deltas, offsets, q16, d_out16)
     if C.float16_accumulation:
         acc_dk, acc_dv = _mainloop(inputs, ds, origin, params, C)
         k_terms, dk_stands = _finish_float16(acc_dk, q16, origin, params, C.dim, C)

@@ -4,6 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from attnproc_kernels.attention.common import panels
+from attnproc_kernels.attention.common.block_range import is_inner, key_blocks
 from attnproc_kernels.attention.common.indexing import kv_head_of
 from attnproc_kernels.attention.common.mask import zero_outside_band
 from attnproc_kernels.attention.mma import accumulation, conversion, pieces, stored, stream
@@ -12,14 +13,17 @@ from attnproc_kernels.attention.mma.tile import opaque, row_indices
 
 @gluon.jit
 def _within_band(ds, first_query, first_key, params, C: gl.constexpr):
-    queries = first_query + stored.query_at(gl.arange(0, C.held, gl.SliceLayout(1, ds.type.layout)))[:, None]
-    keys = first_key + gl.arange(0, C.subtile, gl.SliceLayout(0, ds.type.layout))[None, :]
-    return zero_outside_band(ds, queries, keys, params, C)
+    if C.mask.banded:
+        if not is_inner(key_blocks(first_query, C.held, params, C), first_key, C.subtile, C):
+            queries = first_query + stored.query_at(gl.arange(0, C.held, gl.SliceLayout(1, ds.type.layout)))[:, None]
+            keys = first_key + gl.arange(0, C.subtile, gl.SliceLayout(0, ds.type.layout))[None, :]
+            ds = zero_outside_band(ds, queries, keys, params, C)
+    return ds
 
 
 @gluon.jit
 def _own_queries(origin, params, C: gl.constexpr):
-    return panels.locate_queries(opaque(gl.program_id(0)), origin, params, C.tile_m)
+    return panels.locate_queries(opaque(gl.program_id(0)), origin, params, C.tile_m, C.mask.banded)
 
 
 @gluon.jit
@@ -64,13 +68,13 @@ def _finish_float16(acc, k16, origin, params, C: gl.constexpr):
 
 @gluon.jit
 def _epilogue(terms, dq, dq_sums, origin, params, C: gl.constexpr):
-    total = panels.query_sum(dq, dq_sums, _own_queries(origin, params, C), origin, params, C.dim)
+    total = panels.query_sum(dq, dq_sums, _own_queries(origin, params, C), C.tile_m, origin, params, C)
     pieces.add_to(total, [stored.unshuffled(piece) for piece in terms], params.scale, C.dim, C)
 
 
 @gluon.jit
 def mma_dq(ds, k, dq, dq_sums, k16, origin, params, C: gl.constexpr):
-    if not panels.exists(_own_queries(origin, params, C), params.queries, params):
+    if not panels.queries_take_part(_own_queries(origin, params, C), C.tile_m, origin, params, C):
         return
     if C.float16_accumulation:
         terms, stands = _finish_float16(_mainloop(ds, k, k16, origin, params, C), k16, origin, params, C)

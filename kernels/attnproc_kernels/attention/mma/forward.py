@@ -2,7 +2,7 @@
 
 Most steps take the fixed-max softmax: they keep the reference that they find, with no maximum and no rescaling. A step
 of the online softmax raises the reference to its maximum, and is right for every input. The first step is online, and
-so is one with keys to hide, and every one over few keys. What else is, depends on the range of P:
+so is one with keys to hide, and every one over few keys or under dropout. The rest goes by the range of P:
 
     float16   Trained scores often take P past 2^16. A warp whose row sums overflow does that step again.
     bfloat16  P seldom passes 2^127. A block checks once, at its end, and if that fails does every step again.
@@ -17,7 +17,7 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from attnproc_kernels.attention.common import mask_gluon
+from attnproc_kernels.attention.common import dropout, mask_gluon
 from attnproc_kernels.attention.common.block_mask import TILE_BITS, count_tiles
 from attnproc_kernels.attention.common.block_range import BlockRange, first_token, key_blocks, listed_blocks
 from attnproc_kernels.attention.common.indexing import WorkTile, kv_head_of, log_sum_offset, row_offsets
@@ -40,6 +40,7 @@ class Context(NamedTuple):
     q_scales: gl.tensor | None  # what a unit of each row's products is worth, if q and k have 8 bits
     k: Stream
     v: Stream
+    seed: gl.tensor | tuple[()]  # its value
     mask: gl.tensor | None
     blocks: BlockRange
     tile: WorkTile
@@ -76,6 +77,10 @@ def _online(state, ctx, step, C: gl.constexpr, least=None):
     for i in gl.static_range(len(scores)):
         p = unnormalised_p(scores[i], row_ref[:, None], scale_log2, C.max_offset)
         row_sum, rounded = row_sums.round_and_add(row_sum, p, ctx.v[0][0].dtype, C)
+        if C.dropout:
+            key = first_token(ctx.blocks, step, C.tile_n) + i * C.subtile
+            kept = mask_gluon.apply_dropout(p, ctx.seed, ctx.tile, key, ctx.params, C)
+            rounded = accumulation.as_left(kept, ctx.v[0][0].dtype, C)
         operands += (rounded,)
     return State(accumulation.times(state.acc_o, row_scale), row_sum, row_max), operands
 
@@ -190,7 +195,7 @@ def _inverse_sums(state):
 
 @gluon.jit
 def _epilogue(state, sums, factor, out, stats, params, C: gl.constexpr, FOR_BACKWARD: gl.constexpr):
-    batch, head, first = own_tile(params.queries, params.heads, C)
+    batch, head, first = own_tile(params, C)
     out = pieces.contiguous_tokens(out, batch, head, params.heads, params.queries, C.v_dim)
     pieces.store(out, first, sums, factor, C.v_dim, C)
     if stats is not None:
@@ -208,8 +213,8 @@ def _converted_head(v16, tile, params, C: gl.constexpr):
 
 
 @gluon.jit
-def _attend(q, k, v, mask, lists, grid, v16, params, C: gl.constexpr, ONLINE: gl.constexpr):
-    tile = own_tile(params.queries, params.heads, C)
+def _attend(q, k, v, seed, mask, lists, grid, v16, params, C: gl.constexpr, ONLINE: gl.constexpr):
+    tile = own_tile(params, C)
     batch, head, first = tile
     kv_head = kv_head_of(head, params)
     q = pieces.load(pieces.tokens_of(q, params.q, batch, head, params.queries), first, C.dim, C)
@@ -227,7 +232,8 @@ def _attend(q, k, v, mask, lists, grid, v16, params, C: gl.constexpr, ONLINE: gl
     if lists is not None:
         strip = (batch * params.heads + head).to(gl.int32) * count_tiles(params.queries) + (first >> TILE_BITS)
         blocks = listed_blocks(blocks, lists, strip, C)
-    ctx = Context(held, q_scales, keys, stream.of_tokens(values, C.v_dim, C), mask, blocks, tile, params)
+    values = stream.of_tokens(values, C.v_dim, C)
+    ctx = Context(held, q_scales, keys, values, dropout.load_seed(seed), mask, blocks, tile, params)
     if ONLINE:
         state = _mainloop(_online, ctx, C)
     elif C.float16_accumulation:
@@ -244,7 +250,7 @@ def _attend(q, k, v, mask, lists, grid, v16, params, C: gl.constexpr, ONLINE: gl
 @gluon.jit
 def _finish_float16(state, v16, params, C: gl.constexpr):
     """(the output, whether it may stand)"""
-    tile = own_tile(params.queries, params.heads, C)
+    tile = own_tile(params, C)
     in_range = row_sums.total(state.row_sum.rounded, state.row_ref) < _RANGE
     inverse = gl.where(in_range, _inverse_sums(state), float("nan"))  # which fails the check
     copy = _converted_head(v16, tile, params, C) if C.converted else None
@@ -253,17 +259,18 @@ def _finish_float16(state, v16, params, C: gl.constexpr):
 
 
 @gluon.jit
-def mma_forward(q, k, v, out, stats, mask, lists, routes, grid, v16, params, C: gl.constexpr):
+def mma_forward(q, k, v, out, stats, seed, mask, lists, routes, grid, v16, params, C: gl.constexpr):
     if routes is not None:
-        tile = own_tile(params.queries, params.heads, C)
+        tile = own_tile(params, C)
         if gl.load(routes + tile.batch * params.heads + tile.head) != C.route:
             return
     if C.float16_accumulation:
-        tried = _attend(q, k, v, mask, lists, grid, v16, params, C, ONLINE=False)
+        tried = _attend(q, k, v, seed, mask, lists, grid, v16, params, C, ONLINE=False)
         result, stands = _finish_float16(tried, v16, params, C)
         if stands:
             _epilogue(tried, result, 1.0, out, stats, params, C, False)
             return
     F: gl.constexpr = accumulation.in_float32(C)
-    state = _attend(q, k, v, mask, lists, grid, v16, params, F, ONLINE=C.few_keys or C.float16_accumulation)
-    _epilogue(state, state.acc_o.sums, _inverse_sums(state)[:, None], out, stats, params, F, lists is None)
+    state = _attend(q, k, v, seed, mask, lists, grid, v16, params, F, ONLINE=C.always_online or C.float16_accumulation)
+    factor = dropout.scaled(_inverse_sums(state), params, C)[:, None]
+    _epilogue(state, state.acc_o.sums, factor, out, stats, params, F, lists is None)

@@ -60,7 +60,7 @@ def forward_pass(main: Variant) -> Pass:
     plain = launches.forward_pass(main)
     if not main.config.converted:
         return plain
-    _, _, values, _, _, _, _, routes, _, copy = main.tensors
+    _, _, values, *_, routes, _, copy = main.tensors
     convert = Variant(
         conversion.convert_values, (values, copy, routes), Params, _converting(main), main.vector, conversion.WARPS
     )
@@ -70,11 +70,11 @@ def forward_pass(main: Variant) -> Pass:
         programs = batch * kv_heads * cdiv(v_dim, conversion.CHANNELS.value)
         fill = convert.bind(inputs.v.device, programs, Params.of(inputs, main.config.tile_m, main.config.tile_n))
 
-        def launch(q: Any, k: Any, v: Any, out: Any, stats: Any, mask: Any, *planned: Any) -> None:
+        def launch(q: Any, k: Any, v: Any, out: Any, stats: Any, seed: Any, mask: Any, *planned: Any) -> None:
             lists, routes, grid = planned or (None, None, None)
             v16 = v.new_empty((batch, kv_heads, 1 + keys, v_dim), dtype=launches.COPY.dtype)
             fill(v, v16, routes)
-            attend(q, k, v, out, stats, mask, lists, routes, grid, v16)
+            attend(q, k, v, out, stats, seed, mask, lists, routes, grid, v16)
 
         return launch
 
@@ -96,6 +96,7 @@ def variant(
         **tiles._replace(stages=1 if turing else tiles.stages)._asdict(),
         turing=turing,
         few_keys=problem.few_keys,
+        always_online=problem.few_keys or problem.dropout,
         sums_in_pairs=wanted == "float32",
         float16_accumulation=accumulation == "float16",
         converted=accumulation == "float16" and problem.dtype == torch.bfloat16,
@@ -143,13 +144,14 @@ def _route_variant(route: int, problem: Problem, card: Card, skips: bool, accumu
         accumulation = "float32"
     tiles = tuning.INT8[accumulation][problem.dim] if quantised else None
     exact = variant("forward", problem, card, accumulation, tiles)
-    q, k, v, out, _, mask, *_, v16 = exact.tensors
+    q, k, v, out, _, seed, mask, *_, v16 = exact.tensors
     tensors = (
         q,
         Pointer(torch.int8, 16) if quantised else k,
         v,
         out,
         Pointer(torch.float32) if listed else None,
+        seed,
         mask,
         block_sparse.LISTS if listed else None,
         Pointer(torch.int32),

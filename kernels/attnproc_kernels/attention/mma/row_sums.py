@@ -4,7 +4,8 @@ Under a fixed maximum a row's dominant P is not exactly 1, so rounding it makes 
 only if the sum holds it too. The backward pass recomputes P unrounded, and needs the sum of that. The tensor cores
 could do the adding, but on a GeForce card they are what bounds the kernel.
 
-Float16 `accumulation` rounds P itself, and never a dominant one. There the two sums are the same.
+Float16 `accumulation` rounds P itself, and never a dominant one. Nor does the online softmax, which is all that
+runs under dropout. There the two sums are the same.
 """
 
 from typing import NamedTuple
@@ -39,7 +40,7 @@ def _rounded_partial_sums(rounded, C: gl.constexpr):
 @gluon.jit
 def empty(DTYPE: gl.constexpr, C: gl.constexpr):
     exact = gl.zeros_like(_partial_sums(zeros(C.subtile, C)))
-    if C.float16_accumulation:
+    if C.float16_accumulation or C.dropout:
         return RowSums(exact, exact)
     else:
         return RowSums(gl.zeros_like(_rounded_partial_sums(as_operand(zeros(C.subtile, C), DTYPE, C), C)), exact)
@@ -48,7 +49,7 @@ def empty(DTYPE: gl.constexpr, C: gl.constexpr):
 @gluon.jit
 def round_and_add(sums, p, DTYPE: gl.constexpr, C: gl.constexpr):
     """(the new sums, P as `accumulation` takes it)"""
-    if C.float16_accumulation:
+    if C.float16_accumulation or C.dropout:
         added = sums.rounded + _partial_sums(p)
         return RowSums(added, added), as_left(p, DTYPE, C)
     else:

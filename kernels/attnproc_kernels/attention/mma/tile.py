@@ -7,7 +7,7 @@ from triton.experimental.gluon import language as gl
 
 from attnproc_kernels.attention.common import mask_gluon, params
 from attnproc_kernels.attention.common.block_range import first_token
-from attnproc_kernels.attention.common.indexing import locate
+from attnproc_kernels.attention.common.schedule import tile_of_queries
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,6 +22,7 @@ class Config(params.Config):
     stages: int
     turing: bool
     few_keys: bool
+    always_online: bool  # no other softmax is tried
     sums_in_pairs: bool  # as `row_sums` explains
     float16_accumulation: bool
     converted: bool  # whether that takes copies of bfloat16 inputs
@@ -71,9 +72,9 @@ def opaque(number):
 
 
 @gluon.jit
-def own_tile(length, heads, C: gl.constexpr):
+def own_tile(params, C: gl.constexpr):
     """This block's `WorkTile`. Ask again after a main loop, which has no registers to keep it in."""
-    return locate(opaque(gl.program_id(0)), length, heads, C.held)
+    return tile_of_queries(opaque(gl.program_id(0)), params, C)
 
 
 @gluon.jit

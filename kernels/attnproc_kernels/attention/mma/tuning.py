@@ -178,7 +178,7 @@ def widest(kernel: Kernel, architecture: int | None, accumulation: Accumulation 
 
 def gains_in_float16(problem: Problem, queries: int, keys: int) -> bool:
     is_long = not problem.few_keys and min(queries, keys) >= TOKENS_FOR_FLOAT16
-    return is_long and max(problem.dim, problem.v_dim) <= widest("backward", None, "float16")
+    return is_long and not problem.dropout and max(problem.dim, problem.v_dim) <= widest("backward", None, "float16")
 
 
 def accumulation_in(kernel: Kernel, problem: Problem, wanted: Accumulation) -> Accumulation:

@@ -1,26 +1,29 @@
 """Compile the portable kernels for a problem."""
 
 from collections.abc import Iterator
+from functools import partial
 
 import torch
+from torch import Tensor
 from triton import cdiv
 
-from attnproc_kernels.attention.common import launches
+from attnproc_kernels.attention.common import launches, packing, schedule, split_q
 from attnproc_kernels.attention.common.binder import Launch, Pass
 from attnproc_kernels.attention.common.launches import Bind, Stage, key_tiles, query_tiles
 from attnproc_kernels.attention.common.panel_sizes import Grid
-from attnproc_kernels.attention.common.params import Inputs, Params
-from attnproc_kernels.attention.portable import bias_gradient, tuning
+from attnproc_kernels.attention.common.params import Inputs, MaskStrides, Params
+from attnproc_kernels.attention.portable import bias_gradient, split_kv, tuning
 from attnproc_kernels.attention.portable.backward import portable_backward, portable_wide_scores
 from attnproc_kernels.attention.portable.config import Config
 from attnproc_kernels.attention.portable.forward import portable_forward
 from attnproc_kernels.attention.portable.products import portable_dq, portable_wide_products
 from attnproc_kernels.attention.portable.tuning import Kernel
-from attnproc_kernels.attention.problem import Problem
-from attnproc_kernels.runtime.launch import Card, Variant, first_that_fits
+from attnproc_kernels.attention.problem import SM90_MULTIPROCESSORS, Problem, length_class
+from attnproc_kernels.runtime.launch import Card, Integers, Strides, Variant, first_that_fits
 
 _KERNELS = {
     "forward": portable_forward,
+    "split kv": split_kv.portable_split_kv,
     "backward": portable_backward,
     "dq": portable_dq,
     "wide scores": portable_wide_scores,
@@ -30,6 +33,8 @@ _KERNELS = {
 
 
 def forward(problem: Problem, card: Card, small: bool = False) -> Pass:
+    if problem.few_queries:
+        return _split_kv(problem, card, small)
     variant = first_that_fits(_candidates("forward", problem, card, small), card)
     return launches.forward_pass(variant, cdiv(problem.v_dim, variant.config.channels))
 
@@ -48,6 +53,39 @@ def backward(problem: Problem, card: Card, small: bool = False) -> Pass:
     slots = cdiv(launches.slots(main, card), _key_blocks(main.config) if problem.wide else 1)
     grid = Grid(main.config.streamed, main.config.held, slots, card.multiprocessors, stores_p=problem.wide)
     return launches.backward_pass(stages, main.config.mask, grid, problem)
+
+
+def _split_kv(problem: Problem, card: Card, small: bool) -> Pass:
+    main = first_that_fits(_candidates("split kv", problem, card, small), card)
+    _, _, _, out, sums, *_ = main.tensors
+    merge = Variant(split_kv.merge_splits, (sums, out), Params, problem.v_dim)
+    on_hopper = card.target is not None and card.target.arch == 90
+    slots = tuning.SPLIT_KV_PROGRAMS * (SM90_MULTIPROCESSORS if on_hopper else card.multiprocessors)
+    return Pass({"split kv": main, "merge": merge}, main.config.mask, partial(_bind_split_kv, main, merge, slots))
+
+
+def _bind_split_kv(main: Variant, merge: Variant, slots: int, inputs: Inputs) -> Launch:
+    """The launch serves any keys of the same `length_class`."""
+    config, device = main.config, inputs.q.device
+    params = Params.of(inputs, config.tile_m, config.tile_n)
+    rows = params.batch * params.queries * params.heads
+    tiles = params.batch * params.kv_heads * cdiv(params.queries * params.heads // params.kv_heads, config.tile_m)
+    splits = min(
+        schedule.count_splits(tiles, length_class(params.keys), config.tile_n, slots), split_kv.MOST_SPLITS.value
+    )
+    params, size = params._replace(splits=splits), rows * splits * (config.v_dim + 2)
+    attend = main.bind(device, tiles * splits, params)
+    add_up = merge.bind(device, rows * cdiv(config.v_dim, split_kv.MERGED_CHANNELS.value), params)
+
+    def launch(q: Tensor, k: Tensor, v: Tensor, out: Tensor, stats: None, seed: None, mask: Tensor | None) -> None:
+        sums = q.new_empty(size, dtype=torch.float32) if splits > 1 else out  # Any address serves where none is used.
+        attend(
+            q, k, v, out, sums, mask, split_kv.Length(k.shape[1]), Strides.of(k), Strides.of(v), MaskStrides.of(mask)
+        )
+        if splits > 1:
+            add_up(sums, out)
+
+    return launch
 
 
 def _bind_dq(variant: Variant, inputs: Inputs, params: Params) -> Launch:
@@ -90,11 +128,16 @@ def _candidates(kernel: Kernel, problem: Problem, card: Card, small: bool) -> It
             channels=v_held if kernel == "forward" else tiles.channels,
             widths=tuning.widths(problem.dim, tiles, problem.dtype),
             v_widths=tuning.widths(v_held, tiles, problem.dtype),
+            ptx=on_nvidia,
             in_tf32=in_tf32,
             mma_sync=tuning.uses_mma_sync(tiles, card),
         )
         if kernel == "forward":
             tensors = launches.forward_tensors(problem, config.mask)
+        elif kernel == "split kv":
+            tokens = launches.forward_tensors(problem, config.mask)[:4]
+            grown = map(Integers, (split_kv.Length, Strides, Strides, MaskStrides))
+            tensors = (*tokens, split_q.SUMS, packing.pointer(config.mask), *grown)
         else:
             tensors = launches.backward_tensors(_KERNELS[kernel], problem, config.mask)
         yield Variant(_KERNELS[kernel], tensors, Params, config, problem.vector, tiles.warps, tiles.stages, registers)

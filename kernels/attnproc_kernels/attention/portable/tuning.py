@@ -11,7 +11,7 @@ from attnproc_kernels.runtime.launch import Card
 
 _SMALLEST = 16  # tl.dot takes nothing smaller
 
-Kernel = Literal["forward", "backward", "dq", "wide scores", "wide products", "bias"]
+Kernel = Literal["forward", "split kv", "backward", "dq", "wide scores", "wide products", "bias"]
 
 
 class Tiles(NamedTuple):
@@ -68,6 +68,13 @@ _FLOAT32: Table = {
 }
 # Over a prompt's keys a program is bound by latency, so it is small, and many share a multiprocessor.
 _FEW_KEYS = Tiles(64, 32, 4, 2)
+# By the rows of a tile, and then as above.
+_SPLIT_KV = {
+    16: {64: Tiles(16, 128, 4, 3), 128: Tiles(16, 64, 4, 3), 256: Tiles(16, 32, 4, 3)},
+    64: {64: Tiles(64, 128, 4, 3), 128: Tiles(64, 64, 4, 3), 256: Tiles(64, 32, 4, 3)},
+}
+SPLIT_KV_PROGRAMS = 2
+"""On a multiprocessor, to keep the memory busy."""
 _BIAS = Tiles(64, 64, 4, 1)
 # The interpreter's time goes by the number of tiles. Unequal sides expose mixed-up indices.
 _INTERPRETED = Tiles(128, 64, 4, 1, 128)
@@ -93,8 +100,13 @@ def uses_mma_sync(tiles: Tiles, card: Card) -> bool:
 
 
 def is_small(problem: Problem, q_shape: torch.Size, v_shape: torch.Size) -> bool:
-    """Whether `_SM90` would make too few tiles for the card: of the queries, or in a wide head of the keys."""
+    """Whether `_SM90` would make too few tiles for the card: of the queries, or in a wide head of the keys.
+
+    With few queries it is whether those of a group fit the smallest tile.
+    """
     (batch, queries, heads, _), (_, keys, kv_heads, _) = q_shape, v_shape
+    if problem.few_queries:
+        return queries * heads // kv_heads <= _SMALLEST
     if (dim := max(problem.dim, problem.v_dim)) > 128:
         has_smaller_tiles = problem.training or dim > 256
         return has_smaller_tiles and 2 * batch * kv_heads * math.ceil(keys / 64) <= SM90_MULTIPROCESSORS
@@ -125,7 +137,10 @@ def candidates(kernel: Kernel, problem: Problem, card: Card, small: bool) -> Ite
 def _preferred(kernel: Kernel, problem: Problem, card: Card, small: bool) -> Tiles:
     width = max(64, padded(problem.dim), padded(problem.v_dim))
     if card.target is None:
-        return _INTERPRETED
+        return _INTERPRETED._replace(held=_SMALLEST) if kernel == "split kv" else _INTERPRETED
+    if kernel == "split kv":
+        tiles = _SPLIT_KV[_SMALLEST if small else 64][width]
+        return tiles._replace(streamed=tiles.streamed // 2, stages=2) if problem.dtype == torch.float32 else tiles
     if kernel == "bias":
         return _BIAS
     if problem.dtype == torch.float32:

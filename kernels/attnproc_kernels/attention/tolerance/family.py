@@ -18,4 +18,4 @@ class FamilyRoutes:
     def bind(self, route: int, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) -> RouteLaunch:
         chosen, inputs = self.passes[route], Inputs(q, k, v, mask, scale)
         launch, pack = chosen.bind(inputs), packing.bind(chosen.mask, inputs)
-        return lambda x: launch(x.q, x.k, x.v, x.out, x.stats, *pack(x.mask), x.lists, x.routes, x.grid)
+        return lambda x: launch(x.q, x.k, x.v, x.out, x.stats, None, *pack(x.mask), x.lists, x.routes, x.grid)
