@@ -132,10 +132,21 @@ def release(triton: str) -> list[int]:
     return [int(part) for part in triton.split(".")[:2]]
 
 
+def runs_in(folder: str) -> list[Results]:
+    """The files that are named for a release of Triton, oldest first."""
+    runs = (Results.read(path) for path in FOLDER.glob(f"{folder}/[0-9]*.json"))
+    return sorted(runs, key=lambda run: release(run.versions["triton"]))
+
+
+def worst_error(records: Iterable[Record]) -> str:
+    """Ours over stock's."""
+    ratios = [x["ours"]["error"] / x["theirs"]["error"] for x in records if x.get("theirs", {}).get("error")]
+    return f"{max(ratios):.2f}×" if ratios else "–"
+
+
 def by_triton(folder: str, sections: Sequence[str], *details: tuple[str, Show]) -> str:
     """A release a column, from files that one card measured. The oldest gives the rows, and their `details`."""
-    runs = [Results.read(path) for path in FOLDER.glob(f"{folder}/[0-9]*.json")]
-    runs.sort(key=lambda run: release(run.versions["triton"]))
+    runs = runs_in(folder)
     rows = (
         [with_dtype(case.name, case.dtype), *(cell(run.records.get(case)) for run in runs)]
         + [cell(record, show) for _, show in details]
@@ -147,7 +158,7 @@ def by_triton(folder: str, sections: Sequence[str], *details: tuple[str, Show]) 
 
 def geforce() -> str:
     """A shape, dtype and tolerance a row, with a slowed card's shares by pass and release, and the worst errors."""
-    runs = [Results.read(path) for path in FOLDER.glob("geforce/[0-9]*.json")]
+    runs = runs_in("geforce")
     tritons, passes = sorted({run.versions["triton"] for run in runs}, key=release), ("forward", "backward")
     rows: dict[tuple[float, int, str, str], dict[tuple[str, str], Record]] = {}
     for run, section in itertools.product(runs, passes):
@@ -159,8 +170,7 @@ def geforce() -> str:
         return [cell(records.get((section, triton)), lambda x: f"{x['shares'][section]:.2f}") for triton in tritons]
 
     def error(records: dict[tuple[str, str], Record], section: str) -> str:
-        measured = [x for (each, _), x in records.items() if each == section and x.get("theirs", {}).get("error")]
-        return f"{max(x['ours']['error'] / x['theirs']['error'] for x in measured):.2f}×" if measured else "–"
+        return worst_error(x for (each, _), x in records.items() if each == section)
 
     lines = (
         [with_dtype(name, dtype) + (f", tolerance {tolerance:g}" if tolerance else "")]
@@ -170,6 +180,24 @@ def geforce() -> str:
     )
     titles = (f"{section.capitalize()}, {triton}" for section in passes for triton in tritons)
     return markdown(["Name", *titles, "Error over stock's, output / gradients"], lines)
+
+
+def language(section: str) -> str:
+    """A column for each release that measured the section, natively and as sm86."""
+    folders = {"transformers": "", "transformers/sm86": "As sm86, "}
+    runs = {prefix + run.versions["triton"]: run for folder, prefix in folders.items() for run in runs_in(folder)}
+    columns = {title: records for title, run in runs.items() if (records := select(run, section))}
+    if not columns:
+        return "There is no record of these yet.\n"
+    any_record = {case: x for records in reversed(columns.values()) for case, x in records.items()}
+    is_step, rows = section == "lm-step", []
+    for case, record in select(Results("", {}, any_record), section).items():
+        found = [records.get(case) for records in columns.values()]
+        detail = cell(record, peaks) if is_step else worst_error(filter(None, found))
+        rows.append([with_dtype(case.name, case.dtype), workload(record), *map(cell, found), detail])
+    header = ["Name", "Step" if is_step else "Shape", *columns, "Peak MiB" if is_step else "Error over stock's"]
+    cards = sorted({runs[title].hardware.partition(" (")[0] for title in columns})
+    return f"{markdown(header, rows)}\nMeasured on an {' and an '.join(cards)}.\n"
 
 
 def slower_calls() -> str:
@@ -272,6 +300,7 @@ TABLES: dict[str, Callable[[], str]] = {
         Row("Forward", "inputs", "fp16"),
         Row("Portable kernels, forward", "portable"),
     ),
+    **{section: partial(language, section) for section in ("lm-forward", "lm-backward", "lm-step")},
     "slower-calls": slower_calls,
     "sm86": partial(emulated, "sm86"),
     "sm75": partial(emulated, "sm75"),

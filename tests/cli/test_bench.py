@@ -180,9 +180,9 @@ def test_the_exact_head_takes_grouped_heads_and_any_mask(kind):
     seen = (torch.rand(2, 1, 90, 90) < 0.5) & (torch.arange(90) < 89)[:, None]  # The last query sees no key.
     mask = {"bool": seen, "bias": torch.randn(1, 4, 1, 90, dtype=torch.float64)}.get(kind)
     inputs = shape.draw(torch.device("cpu"), torch.float64)._replace(mask=mask)
-    for backward in False, True:  # The output, and then dq.
-        theirs = kernels._torchs_passes("sdpa", shape, inputs, backward)()
-        assert head_error(theirs[:1], exact_head(inputs, backward, shape.causal)[:1]) < 1e-14
+    for backward in False, True:
+        theirs = kernels.passes(kernels._torchs_kernel("sdpa", shape, inputs), inputs, backward)()
+        assert head_error(theirs, exact_head(inputs, backward, shape.causal)) < 1e-14
 
 
 @pytest.mark.parametrize("host", [False, True])

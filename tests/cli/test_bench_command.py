@@ -10,7 +10,6 @@ from attnproc.cli import bench, main
 from attnproc.cli.bench import results
 from attnproc.cli.bench.plan import SECTIONS, Case, select
 from attnproc.cli.bench.results import Results
-from attnproc.cli.models import MODELS
 from attnproc.cli.shapes import SHAPES
 from attnproc.runtime import autotune
 from tests.cli.conftest import beside_stock
@@ -58,7 +57,8 @@ def test_selection():
     assert [case.name for case in select(["step"], ["sd35*", "wan"], [], [], False)] == ["sd35", "sd35-832x1216", "wan"]
     full = select([*SECTIONS], [], [], [], full=True)
     assert {case.section for case in full} == set(SECTIONS) - {"fastest", "fastest-both"}
-    uses = [(str(MODELS[case.name].config), case.dtype) for case in full if case.against == "stock"]
+    steps = [case for case in full if case.against == "stock"]
+    uses = [(str(SECTIONS[case.section].workloads[case.name].config), case.dtype) for case in steps]
     builds = [use for use, previous in zip(uses, [None, *uses], strict=False) if use != previous]
     assert len(builds) == len(set(builds))
 

@@ -85,6 +85,24 @@ def test_a_slowed_card_has_shares_by_pass_and_triton_and_its_worst_error(save):
     ]
 
 
+def test_language_models_have_a_column_for_each_card_and_triton_that_has_a_record(save):
+    def record(speedup, error):
+        return {"workload": "2 x 32/8", "speedup": speedup, "theirs": {"error": 2e-3}, "ours": {"error": error}}
+
+    assert "|" not in TABLES["lm-forward"]()
+    causal, decode = (Case("lm-forward", name, "bf16", "sdpa") for name in ("causal-4096", "decode-8192"))
+    step = {"workload": "BERT", "speedup": 0.97, "theirs": {"memory": 2**27}, "ours": {"memory": 2**28}}
+    native = {decode: record(1.1, 2e-3), Case("lm-step", "bert-train", "bf16", "stock"): step}
+    emulated = {causal: {"workload": "1 x 2", "failed": "out of memory"}, decode: record(0.9, 3e-3)}
+    save("transformers/3.9.0", native, "H200 (sm90)", triton="3.9.0")
+    save("transformers/sm86/3.6.0", emulated, "H200 (sm90) as a stand-in for sm86", triton="3.6.0")
+    header, _, *rows, _, source = TABLES["lm-forward"]().splitlines()
+    assert header == "| Name | Shape | 3.9.0 | As sm86, 3.6.0 | Error over stock's |"
+    assert rows == ["| causal-4096 | 1×2 | – | failed | – |", "| decode-8192 | 2×32/8 | 1.10× | 0.90× | 1.50× |"]
+    assert source == "Measured on an H200."
+    assert TABLES["lm-step"]().splitlines()[2] == "| bert-train | BERT | 0.97× | 128/256 |"
+
+
 def test_records_that_are_older_than_the_kernels_are_named(save):
     old, new = {"kernels_digest": "0"}, provenance()
     save("c", {FLUX: new})

@@ -23,6 +23,7 @@ Attend = Callable[..., Any]
 """Takes q, k and v, and then the mask if that is learned."""
 
 RIVALS = ("sdpa", *SDPA_BACKENDS, "flex", "fa3", "sage")
+_SEED = 0
 
 
 def measure_passes(
@@ -40,11 +41,12 @@ def measure_passes(
     if peer and (refusal := peer.refusal(inputs, backward)):
         return {"refused": refusal}
     try:
-        theirs = _peers_passes(peer, inputs, backward) if peer else _torchs_passes(against, shape, inputs, backward)
+        rival, their_inputs = _peers_kernel(peer, inputs) if peer else (_torchs_kernel(against, shape, inputs), inputs)
     except Absent as absence:
         return {"refused": str(absence), "absent": True}
 
-    options: dict[str, Any] = {"causal": shape.causal, "backend": backend, "tolerance": tolerance}
+    options: dict[str, Any] = {"backend": backend, "tolerance": tolerance}
+    options |= {"causal": shape.is_causal, "dropout_p": shape.dropout}
 
     def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = inputs.mask) -> Tensor:
         return attention(q, k, v, mask=mask, **options)
@@ -52,14 +54,24 @@ def measure_passes(
     served = explain(*(x.detach().requires_grad_(backward) for x in inputs[:3]), mask=inputs.mask, **options)
     if watch.peak and served.backend in ("torch", "chunked"):
         return {"refused": f"the {served.backend} backend serves this call, and is not slowed"}
-    ours, exact = passes(attend, inputs, backward), exact_head(inputs, backward, shape.causal)
+    theirs, ours = passes(rival, their_inputs, backward), passes(attend, inputs, backward)
+    exact = None if shape.dropout else exact_head(inputs, backward, shape.causal)
+
+    def error_of(kernel: Attend, call: Call) -> float:
+        expected = exact or exact_head(inputs, backward, shape.causal, _drawn_dropout(kernel, shape, inputs, backward))
+        torch.manual_seed(_SEED)
+        first, *rest = call()
+        if shape.padded and inputs.mask is not None:  # Kernels differ in what they give a query that sees no key.
+            first = first.where(inputs.mask.any(-1).mT[..., None], 0)
+        return head_error([first, *rest], expected)
+
     try:
-        their_error = head_error(theirs(), exact)
+        their_error = error_of(rival, theirs)
     except (RuntimeError, ValueError, AssertionError) as error:  # SageAttention checks its arguments by assert
         if against == "sdpa" or isinstance(error, torch.OutOfMemoryError):
             raise
         return {"refused": one_line(error)}
-    our_error = head_error(ours(), exact)
+    our_error = error_of(attend, ours)
     if not math.isfinite(our_error):
         raise ArithmeticError("attnproc's result is not finite")
 
@@ -75,7 +87,7 @@ def measure_passes(
         result = watch.compare(watch.graphed(theirs), watch.graphed(ours))
     result["theirs"] |= {"memory": memory[0], "error": their_error if math.isfinite(their_error) else None}
     result["ours"] |= {"memory": memory[1], "error": our_error}
-    if against == "sdpa" and not shape.causal and not shape.kv_heads:  # The look-up takes neither option.
+    if against == "sdpa" and not (shape.is_causal or shape.kv_heads or shape.dropout):  # The look-up takes none.
         q, k, v = (x.detach().transpose(1, 2).requires_grad_(backward) for x in inputs[:3])
         result["theirs"]["kernel"] = torch_private.default_sdpa_kernel(q, k, v, inputs.mask)
     if peer:
@@ -127,25 +139,48 @@ def _leaves(inputs: Inputs) -> list[Tensor]:
     return [x.detach().requires_grad_() for x in (*inputs[:3], *learned)]
 
 
+def _drawn_dropout(attend: Attend, shape: Shape, inputs: Inputs, backward: bool) -> Tensor:
+    """The factors that a kernel gives the last sample's weights under our seed, [heads, queries, keys].
+
+    With one-hot values, each channel of the output is one key's weight, which is zero if it was dropped.
+    """
+    channels, kept = inputs.v.shape[3], []
+    for first in range(0, shape.keys, channels):
+        v = torch.zeros_like(inputs.v)
+        v[:, first : first + channels].diagonal(dim1=1, dim2=3).fill_(1)
+        # With gradients as in the measured call, so that the same kernel draws.
+        q, k, v = (x.detach().requires_grad_(backward) for x in (inputs.q, inputs.k, v))
+        torch.manual_seed(_SEED)
+        kept.append(attend(q, k, v)[-1] != 0)
+    return torch.cat(kept, dim=2)[..., : shape.keys].transpose(0, 1).double() / (1 - shape.dropout)
+
+
 def heads_last(attend: Attend) -> Attend:
     """A kernel of torch's, on the views that a model's projections would give it."""
     return lambda q, k, v, *mask: attend(*(x.transpose(1, 2) for x in (q, k, v)), *mask).transpose(1, 2)
 
 
-def _peers_passes(peer: Peer, inputs: Inputs, backward: bool) -> Call:
+def _peers_kernel(peer: Peer, inputs: Inputs) -> tuple[Attend, Inputs]:
     if not peer.heads_first:
-        return passes(peer.load(), inputs, backward)
+        return peer.load(), inputs
     # Copied here, outside its time, so that the views that it gets are contiguous.
     q, k, v, d_out = (x.transpose(1, 2).contiguous().transpose(1, 2) for x in inputs[:4])
-    return passes(heads_last(peer.load()), Inputs(q, k, v, d_out, inputs.mask), backward)
+    return heads_last(peer.load()), Inputs(q, k, v, d_out, inputs.mask)
 
 
-def _torchs_passes(name: str, shape: Shape, inputs: Inputs, backward: bool) -> Call:
+def _torchs_kernel(name: str, shape: Shape, inputs: Inputs) -> Attend:
     def sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = inputs.mask) -> Tensor:
-        return scaled_dot_product_attention(q, k, v, mask, is_causal=shape.causal, enable_gqa=bool(shape.kv_heads))
+        attend = partial(scaled_dot_product_attention, attn_mask=mask, dropout_p=shape.dropout)
+        if not (shape.padded and shape.kv_heads):
+            return attend(q, k, v, is_causal=shape.is_causal, enable_gqa=bool(shape.kv_heads))
+        # Beside a mask, enable_gqa can end on SDPA's MATH backend, so transformers takes one of these two ways.
+        if shape.queries == 1:
+            return attend(q.reshape(shape.batch, shape.kv_heads, -1, shape.dim), k, v).flatten(1, 2)[:, :, None]
+        group = shape.heads // shape.kv_heads
+        return attend(q, *(x[:, :, None].expand(-1, -1, group, -1, -1).flatten(1, 2) for x in (k, v)))
 
     kernel = sdpa if name == "sdpa" else _flex(inputs) if name == "flex" else sdpa_kernel(SDPA_BACKENDS[name])(sdpa)
-    return passes(heads_last(kernel), inputs, backward)
+    return heads_last(kernel)
 
 
 def _flex(inputs: Inputs) -> Attend:

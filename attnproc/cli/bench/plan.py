@@ -12,8 +12,9 @@ import torch
 from attnproc.cli.bench import kernels, steps
 from attnproc.cli.bench.peers import PEERS
 from attnproc.cli.common import DTYPES, UsageError, half_dtype
+from attnproc.cli.language_models import LANGUAGE_MODELS
 from attnproc.cli.models import MODELS, Denoiser
-from attnproc.cli.shapes import SHAPES
+from attnproc.cli.shapes import LANGUAGE_SHAPES, SHAPES
 from attnproc.ops.attention.serving import best_device
 
 
@@ -44,6 +45,8 @@ _UNET_SHAPES = ["sd15-self-d80", "sdxl-self-1024", "sdxl-cross"]
 _CPU_SHAPES = ["sd15-self-d40", "sd15-self-d80", "sd15-cross-d40"]
 _COMPILED = ["sd35", "flux", "flux-full", "cogvideox", "wan"]
 _TRAINED = ["sdxl", "flux", "flux-full", "cogvideox"]
+_LANGUAGE_INFERRED = [name for name, shape in LANGUAGE_SHAPES.items() if not shape.dropout]
+_LANGUAGE_TRAINED = ["causal-4096", "causal-512", "causal-d64", "causal-padded", "dropout", "dropout-padded"]
 
 # A checkout's `python -m benchmarks` adds its own.
 SECTIONS = {
@@ -61,6 +64,13 @@ SECTIONS = {
     "compiled": Section("a denoising step compiled by block", steps.measure_compiled, MODELS, _COMPILED, ["stock"]),
     "lora": Section("a LoRA training step", steps.measure_lora, MODELS, _TRAINED, ["stock"]),
     "cold": Section("a first step, with an empty Triton cache", steps.measure_cold, MODELS, ["sd15", "flux"], ["warm"]),
+    "lm-forward": Section(
+        "the forward kernel on language models' calls", _forward, LANGUAGE_SHAPES, _LANGUAGE_INFERRED, ["sdpa"]
+    ),
+    "lm-backward": Section("both passes on those", _backward, LANGUAGE_SHAPES, _LANGUAGE_TRAINED, ["sdpa"]),
+    "lm-step": Section(
+        "an eager step of a transformers model", steps.measure_language, LANGUAGE_MODELS, [*LANGUAGE_MODELS], ["stock"]
+    ),
 }
 
 WITH_TOLERANCE = ("forward", "step", "compiled")

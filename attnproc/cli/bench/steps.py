@@ -1,4 +1,4 @@
-"""Measurements of a whole step of a denoiser, patched beside stock."""
+"""Measurements of a whole step of a model, patched beside stock."""
 
 import copy
 import gc
@@ -18,6 +18,7 @@ from torch import Tensor
 
 from attnproc import dispatch
 from attnproc.cli.bench.timing import Call, Stopwatch
+from attnproc.cli.language_models import LanguageModel, train
 from attnproc.cli.models import Denoiser
 from attnproc.cli.shapes import relative_error
 from attnproc.patching import patch
@@ -64,7 +65,7 @@ def measure_lora(denoiser: Denoiser, dtype: torch.dtype, against: str, watch: St
     # The default eps is zero in float16.
     optimizer = torch.optim.AdamW([p for p in stock.parameters() if p.requires_grad], lr=1e-6, eps=1e-4, fused=True)
 
-    def train(model: Any) -> Tensor:
+    def step(model: Any) -> Tensor:
         prediction = model(**inputs, return_dict=False)[0]
         prediction.float().square().mean().backward()
         optimizer.step()
@@ -74,13 +75,30 @@ def measure_lora(denoiser: Denoiser, dtype: torch.dtype, against: str, watch: St
     patched = _patched_copy(stock)
     for block in getattr(stock, "single_transformer_blocks", ()):
         block.attn.register_forward_hook(_pack_gradient)
-    return _compare(train, stock, patched, watch)
+    return _compare(step, stock, patched, watch)
 
 
 def _pack_gradient(layer: Any, inputs: Any, output: Tensor) -> None:
     """Let stock Flux train. Its two kinds of block give one shape of dO two layouts, and cuDNN then reads astray."""
     if output.requires_grad:
         output.register_hook(Tensor.contiguous)
+
+
+def measure_language(workload: LanguageModel, dtype: torch.dtype, against: str, watch: Stopwatch) -> dict[str, Any]:
+    stock, inputs = _load(workload, dtype, watch.device)
+    models = stock, _patched_copy(stock)
+    theirs, ours = (workload.prepare(model, inputs["tokens"]) for model in models)
+    difference = _difference(ours, theirs)  # in eval mode, because each side would draw a dropout of its own
+    if not dispatch.backends_used():
+        raise RuntimeError(f"the patched model runs stock attention:\n{patch(models[1])}")
+    if workload.prepare is train:
+        for model in models:
+            model.train()
+        _difference(ours, theirs)  # which warms both up again, and checks that they stay finite
+    memory = watch.peak_memory(theirs), watch.peak_memory(ours)
+    result = watch.compare(theirs, ours)
+    result["theirs"]["memory"], result["ours"]["memory"] = memory
+    return result | {"difference": difference}
 
 
 def measure_cold(denoiser: Denoiser, dtype: torch.dtype, against: str, watch: Stopwatch) -> dict[str, Any]:
@@ -112,14 +130,14 @@ def _first_steps(denoiser: Denoiser, dtype: torch.dtype, watch: Stopwatch, cache
     }
 
 
-def _load(denoiser: Denoiser, dtype: torch.dtype, device: torch.device) -> tuple[Any, dict[str, Any]]:
+def _load(workload: Denoiser | LanguageModel, dtype: torch.dtype, device: torch.device) -> tuple[Any, dict[str, Any]]:
     """A stock model that the caller may change, all but its weights, and inputs for it."""
-    key = repr((denoiser.model_class, denoiser.config, dtype, device))
+    key = repr((workload.model_class, workload.config, dtype, device))
     if key not in _built:
         release_model()
-        _built[key] = denoiser.build(device, dtype)
+        _built[key] = workload.build(device, dtype)
     model = _copy_sharing_weights(_built[key])
-    return model, denoiser.inputs(model, device, dtype)
+    return model, workload.inputs(model, device, dtype)
 
 
 def _copy_sharing_weights(model: Any) -> Any:
