@@ -5,6 +5,7 @@ import functools
 import inspect
 import math
 import re
+import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -151,10 +152,16 @@ def _replaced_sdpa_forward() -> Any:
     return None if registered is _stock_sdpa or is_ours else registered
 
 
+def _own_code_reason(layer_class: type) -> str | None:
+    if "ALL_ATTENTION_FUNCTIONS" in names_in_class(layer_class):
+        return None
+    return f"{layer_class.__name__} computes attention without transformers' attention interface"
+
+
 def stock_reason(layer: nn.Module) -> str | None:
     """Why a layer of a switched model does not reach us; None if it does."""
-    if "ALL_ATTENTION_FUNCTIONS" not in names_in_class(type(layer)):
-        return f"{type(layer).__name__} computes attention without transformers' attention interface"
+    if reason := _own_code_reason(type(layer)):
+        return reason
     stock_path.foresee_dtensors(layer, layer)
     if (reason := stock_path.opaque_reason(layer)) or _WAS_EAGER in vars(layer):
         return reason
@@ -167,6 +174,8 @@ def patch_model(model: nn.Module, settings: Settings) -> str | None:
     """Switch the model to our attention. Returns None if it is switched, and otherwise why it stays stock."""
     if reason := next(_refusals(model), None):
         return reason
+    for model_class in {type(module) for module in model.modules() if isinstance(module, PreTrainedModel)}:
+        _extend_class_tables(model_class)  # More layers may be built from the switched config.
     if "_attnproc_switched" not in vars(model):
         # Models built from one config share it, so this one gets a copy before the change.
         copies: dict[int, Any] = {}
@@ -216,9 +225,14 @@ def _refusals(model: nn.Module) -> Iterator[str]:
             yield f"it uses {UNSUPPORTED['softcap']}"
         if config.output_attentions:
             yield "its config asks for the attention weights"
-    for module in model.modules():
-        if isinstance(module, PreTrainedModel):
-            yield from _class_refusals(type(module))
+    classes = dict.fromkeys(map(type, model.modules()))
+    for model_class in (cls for cls in classes if issubclass(cls, PreTrainedModel)):
+        yield from _class_refusals(model_class)
+        # A layer keeps the class that it was built with, while the masks follow the name.
+        for table in _class_tables(model_class):
+            for name, cls in table.items():
+                if cls in classes and cls is not table.get("sdpa") and _takes_a_mask(cls):
+                    yield f'{cls.__name__} takes the masks of "{name}": load it with attn_implementation="sdpa"'
 
 
 def _class_refusals(model_class: type[PreTrainedModel]) -> Iterator[str]:
@@ -229,9 +243,7 @@ def _class_refusals(model_class: type[PreTrainedModel]) -> Iterator[str]:
     name = model_class.__name__
     if reason := private.sdpa_obstacle(model_class):
         yield reason
-    for base in model_class.__mro__:
-        if not issubclass(base, PreTrainedModel) or base is PreTrainedModel:
-            continue
+    for base in _architectures(model_class):
         source = _source(base)
         if re.search(r"^class \w*Attention\w*\(", source, re.M) and "ALL_ATTENTION_FUNCTIONS" not in source:
             yield f"{name} computes attention without transformers' attention interface"
@@ -241,6 +253,36 @@ def _class_refusals(model_class: type[PreTrainedModel]) -> Iterator[str]:
             # A softcap may be None, which only the config can tell.
             for option in set(re.findall(r"(\w+)=", arguments)) & UNSUPPORTED.keys() - {"softcap"}:
                 yield f"{name} uses {UNSUPPORTED[option]}"
+    if any("sdpa" not in table for table in _class_tables(model_class)):
+        yield f'{name} picks an attention class by the implementation\'s name, and has none for "sdpa"'
+
+
+def _architectures(model_class: type) -> list[type]:
+    return [base for base in model_class.__mro__ if issubclass(base, PreTrainedModel) and base is not PreTrainedModel]
+
+
+def _class_tables(model_class: type) -> list[dict[str, type[nn.Module]]]:
+    """The dicts beside a model that give an attention class for an implementation's name, as SAM has one."""
+    files = (sys.modules.get(name) for name in dict.fromkeys(base.__module__ for base in _architectures(model_class)))
+    return [
+        value
+        for file in filter(None, files)
+        for value in vars(file).values()
+        if type(value) is dict and ("eager" in value or "sdpa" in value)
+        if all(isinstance(cls, type) and issubclass(cls, nn.Module) for cls in value.values())
+    ]
+
+
+def _extend_class_tables(model_class: type) -> list[type]:
+    """Have our names pick SDPA's class, whose masks are ours. Returns those classes."""
+    tables = _class_tables(model_class)
+    for table in tables:
+        table.update(dict.fromkeys(NAMES.values(), table["sdpa"]))
+    return [table["sdpa"] for table in tables]
+
+
+def _takes_a_mask(layer_class: type[nn.Module]) -> bool:
+    return any("mask" in name for name in inspect.signature(layer_class.forward).parameters)
 
 
 @functools.cache
@@ -255,6 +297,10 @@ def _source(model_class: type) -> str:
 def _check_implementation(self: PreTrainedModel, requested_attention: str | None, *args: Any, **kwargs: Any) -> str:
     # transformers accepts a registered name for any model. One with its own attention code would then add a bool mask
     # to its scores, or get no causal mask at all, and be silently wrong.
-    if requested_attention in NAMES.values() and (reason := next(_class_refusals(type(self)), None)):
-        raise ValueError(f'attn_implementation="{requested_attention}" is not available: {reason}')
+    if requested_attention in NAMES.values():
+        if reason := next(_class_refusals(type(self)), None):
+            raise ValueError(f'attn_implementation="{requested_attention}" is not available: {reason}')
+        for cls in _extend_class_tables(type(self)):
+            if reason := _own_code_reason(cls):
+                logging.get_logger("transformers.attnproc").warning_once(f"{reason}, so it stays stock")
     return _stock_check(self, requested_attention, *args, **kwargs)
