@@ -8,8 +8,8 @@ from typing import Any
 
 from torch import nn
 
-from attnproc.integrations import stock_path
-from attnproc.ops.attention.serving import forewarning
+from attnproc.integrations import expected_calls, stock_path
+from attnproc.ops.attention.serving import ExpectedCalls, forewarning
 from attnproc.processors.stock import DISPATCH, SDPA, is_stock
 from attnproc.processors.switching import (
     is_fused,
@@ -86,20 +86,24 @@ def _patch_model(model: nn.Module, settings: Settings) -> Component:
     found = Component()
     names = cache(names_in_class)  # For this call alone: a class can change.
 
-    def count(reason: str | None, note: str | None = None, fused: bool = False) -> None:
+    def count(calls: ExpectedCalls | None, reason: str | None, note: str | None = None, fused: bool = False) -> None:
         if reason:
             found.stock[reason] += 1
-        elif fused and not note:
+            return
+        found.calls[calls] += 1
+        if fused and not note:
             found.fused += 1
         else:
             found.attention_only += 1
             found.notes.update([note] if note else [])
 
+    trains = any(weight.requires_grad for weight in model.parameters())
     covered: set[nn.Module] = set()
     for part in _transformers_models(model):
         covered.update(part.modules())
+        causal = expected_calls.made_causal(part)
         for layer, reason in _patch_transformers_model(part, settings):
-            count(reason, stock_path.note(layer))
+            count(expected_calls.of_transformers(layer, part, trains, layer in causal), reason, stock_path.note(layer))
 
     for module in _modules(model):
         cls = stock_class(module)
@@ -109,13 +113,15 @@ def _patch_model(model: nn.Module, settings: Settings) -> Component:
             cls = processor.__class__
             reason = obstacle(cls) or stock_for_now(processor)
             fused = not reason and is_fused(cls)
-            count(reason, stock_path.note(processor) or (unfused_for_now(cls) if fused else None), fused)
+            note = stock_path.note(processor) or (unfused_for_now(cls) if fused else None)
+            count(expected_calls.of_diffusers(module, model, trains), reason, note, fused)
         elif "multi_head_attention_forward" in names(cls):
-            count(f"{cls.__name__} uses torch's own multi-head attention")
+            count(None, f"{cls.__name__} uses torch's own multi-head attention")
         elif names(cls) & {SDPA, DISPATCH} and module not in covered:
             if not (reason := obstacle(cls)):
                 switch_module(module, settings)
-            count(reason or stock_for_now(module), stock_path.note(module))
+            calls = expected_calls.of_diffusers(module, model, trains)
+            count(calls, reason or stock_for_now(module), stock_path.note(module))
     return found
 
 

@@ -15,6 +15,8 @@ class Component:
     attention_only: int = 0
     stock: Counter[str] = field(default_factory=Counter)  # By the reason.
     notes: Counter[str] = field(default_factory=Counter)  # Why layers in `attention_only` get no more, if for a cause.
+    # Of the layers that were taken. The model itself is not kept, or a report would hold on to its memory.
+    calls: Counter[serving.ExpectedCalls | None] = field(default_factory=Counter, repr=False, compare=False)
 
 
 @dataclass(repr=False)
@@ -43,5 +45,6 @@ class Report:
             lines += [f"  {count} attention only: {note}" for note, count in layers.notes.items()]
             lines += [f"  {count} stock: {reason}" for reason, count in layers.stock.items()]
         if self.taken:  # Asked only now, because asking starts CUDA, after which a process cannot fork.
-            lines.append(serving.describe(serving.best_device(), self.settings))
+            calls = {name: component.calls for name, component in self.components.items()}
+            lines.append(serving.describe(serving.best_device(), self.settings, calls))
         return "\n".join(lines)

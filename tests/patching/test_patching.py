@@ -105,9 +105,9 @@ def test_the_report_counts_the_layers_and_gives_the_reasons():
     pipe, _ = pipeline("sd")
     pipe.vae.set_default_attn_processor()
     report = attnproc.patch(pipe)
-    *table, backend = str(report).splitlines()
-    assert backend.startswith("backend on ")
-    assert table == [
+    table, backends = str(report).split("\nbackend on ")
+    assert backends.startswith("cuda" if torch.cuda.is_available() else "cpu")
+    assert table.splitlines() == [
         "component     fused  attention only  stock",
         "vae               0               0      2",
         "  2 stock: AttnProcessor computes attention without SDPA",

@@ -1,7 +1,9 @@
 """What serves attention on a device, in words for a report. It compiles nothing, so the self-check is still to come."""
 
 import os
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from typing import Literal, NamedTuple
 
 import torch
 
@@ -26,10 +28,50 @@ def served_by(names: Iterable[str]) -> str:
     return ", ".join("torch (not ours)" if name == "torch" else name for name in names)
 
 
-def _usual_call(device: torch.device, tokens: int = 4096) -> Call:
-    """Half precision, many keys and no mask. Every backend takes it where it runs at all."""
-    shape = torch.Size([1, tokens, 8, 64])
-    return Call(Problem(torch.float16, 64, 64), device, shape, shape)
+class ExpectedCall(NamedTuple):
+    """A call that is still to come. Every backend takes the default one, where it runs at all."""
+
+    dtype: torch.dtype = torch.float16
+    dim: int = 64
+    v_dim: int = 64
+    heads: int = 8
+    kv_heads: int = 8
+    queries: int = 4096
+    keys: int = 4096
+    causal: bool = False
+    mask: Literal["bool", "key bias", "learned bias"] | None = None
+    dropout: bool = False
+    training: bool = False
+
+    def on(self, device: torch.device) -> Call:
+        """As the dispatch would see it, in a batch of two."""
+        q = torch.empty(2, self.queries, self.heads, self.dim, dtype=self.dtype, device="meta")
+        v = q.new_empty(2, self.keys, self.kv_heads, self.v_dim)
+        mask = {
+            None: None,
+            "bool": q.new_empty(2, 1, self.queries, self.keys, dtype=torch.bool),
+            "key bias": q.new_empty(2, 1, 1, self.keys),
+            "learned bias": q.new_empty(1, self.queries, self.keys, self.heads).permute(0, 3, 1, 2),  # as T5's
+        }[self.mask]
+        mask_grad = self.training and self.mask == "learned bias"
+        problem = Problem.of(q, v, mask, self.causal, self.dim**-0.5, self.training, mask_grad)
+        return Call(problem, device, q.shape, v.shape, self.dropout)
+
+    def __str__(self) -> str:
+        dims = f"head dim {self.dim}" + (f" (v: {self.v_dim})" if self.v_dim != self.dim else "")
+        traits = [self.causal and "causal", self.mask, self.training and "training", self.dropout and "dropout"]
+        return ", ".join([str(self.dtype).removeprefix("torch."), dims, *(trait for trait in traits if trait)])
+
+
+class ExpectedCalls(NamedTuple):
+    """One layer's usual call, and those that its input may bring instead, each with its occasion."""
+
+    usual: ExpectedCall = ExpectedCall()
+    others: tuple[tuple[str, ExpectedCall], ...] = ()
+
+
+Layers = Mapping[str, Mapping[ExpectedCalls | None, int]]
+"""For each component, how many layers make which calls. None stands for calls that cannot be foreseen."""
 
 
 def forewarning(settings: Settings) -> str | None:
@@ -58,16 +100,18 @@ def _foreseen_refusal(settings: Settings) -> str | None:
     if torch.cuda.device_count() and not torch.cuda.is_initialized():
         return None  # A backend would ask CUDA about the card. The first call gives its reasons.
     devices = [torch.device("cuda", index) for index in range(torch.cuda.device_count())] or [torch.device("cpu")]
-    refusals = [list(backend.refusals(_usual_call(device))) for device in devices]
+    refusals = [list(backend.refusals(ExpectedCall().on(device))) for device in devices]
     if not all(refusals):
         return None
     cure = 'Every call will raise BackendRefused: pass backend="auto".'
     return f'attnproc cannot run backend="{backend.name}" on this machine: it {"; it ".join(refusals[0])}. {cure}'
 
 
-def describe(device: torch.device, settings: Settings) -> str:
-    lines = _describe_backend(device, settings), _describe_tolerance(device, settings), to_install(device)
-    return "\n".join(filter(None, lines))
+def describe(device: torch.device, settings: Settings, layers: Layers | None = None) -> str:
+    """Without `layers`, it speaks of a long call in half precision."""
+    layers = layers or {"": {ExpectedCalls(): 1}}
+    lines = _describe_backend(device, settings, layers), _describe_tolerance(device, settings, layers)
+    return "\n".join(filter(None, [*lines, to_install(device)]))
 
 
 def to_install(device: torch.device) -> str | None:
@@ -78,13 +122,21 @@ def to_install(device: torch.device) -> str | None:
     return f"every kernel of attnproc's {absence}" if has_kernels and (absence := triton_support.absence()) else None
 
 
-def _describe_tolerance(device: torch.device, settings: Settings) -> str | None:
+def _describe_tolerance(device: torch.device, settings: Settings, layers: Layers) -> str | None:
     if not settings.tolerance:
         return None
-    call = _usual_call(device, 2**15)
-    family = _willing(call) if settings.backend in ("auto", "fastest") else settings.backend
-    if reason := next(choice.refusals(call, family, settings.tolerance), None):
-        return f"tolerance {settings.tolerance:g} has no effect: {reason}"
+
+    def refusal(expected: ExpectedCall) -> str | None:
+        call = expected._replace(queries=2**15, keys=2**15, dropout=False, training=False).on(device)
+        family = _willing(call) if settings.backend in ("auto", "fastest") else settings.backend
+        return next(choice.refusals(call, family, settings.tolerance), None)
+
+    reasons: Counter[str | None] = Counter()
+    for counts in layers.values():
+        for calls, count in counts.items():
+            reasons[refusal(calls.usual if calls else ExpectedCall())] += count
+    if None not in reasons:
+        return f"tolerance {settings.tolerance:g} has no effect: {reasons.most_common()[0][0]}"
     return f"tolerance {settings.tolerance:g}, in long calls of layers in eval mode. attnproc.measure shows it"
 
 
@@ -95,14 +147,53 @@ def _willing(call: Call) -> str:
     return "chunked"
 
 
-def _describe_backend(device: torch.device, settings: Settings) -> str:
+def _describe_backend(device: torch.device, settings: Settings, layers: Layers) -> str:
     generation = cards.emulated(device) if device.type == "cuda" else None
     where = f"backend on {device.type}" + (f", emulating {generation}" if generation else "")
     if settings.backend == "fastest":
         used = served_by(sorted(backends_used())) or "none"
         return f"{where}: ours or torch's, whichever is faster at a first call. Used so far: {used}"
     if settings.backend != "auto":
-        return f"{where}: {served_by([settings.backend])}"
+        return "\n".join([f"{where}: {served_by([settings.backend])}", *_refused(device, settings.backend, layers)])
     if not torch_kernels.stock_kernels(device):
         return f"{where}: chunked, which is probably slower than stock attention"
-    return f"{where}: {_willing(_usual_call(device))}" + ("" if backends.is_tuned(device) else f". {backends.UNTUNED}")
+    names, details = _backends_of(device, layers)
+    untuned = "" if backends.is_tuned(device) else f". {backends.UNTUNED}"
+    return "\n".join([f"{where}: {', '.join(names)}{untuned}", *details])
+
+
+def _backends_of(device: torch.device, layers: Layers) -> tuple[list[str], list[str]]:
+    """Those of the usual calls, the commonest first. Unless one serves every call, also a line a kind of layer."""
+    usual: Counter[str] = Counter()
+    lines: Counter[tuple[str, str]] = Counter()
+    varies = False
+    for component, counts in layers.items():
+        for calls, count in counts.items():
+            if calls is None:
+                # Where not even the default call gets a kernel, none does.
+                name = "chunked" if _willing(ExpectedCall().on(device)) == "chunked" else "unknown"
+                words, exceptions = f"{name} (the head dim could not be read)", []
+            else:
+                name = _willing(calls.usual.on(device))
+                others = ((occasion, _willing(call.on(device))) for occasion, call in calls.others)
+                exceptions = [f"{other} {occasion}" for occasion, other in others if other != name]
+                words = f"{name} ({calls.usual})"
+            usual[name] += count
+            lines[component, "; ".join([words, *exceptions])] += count
+            varies |= bool(exceptions) or name == "unknown"
+    details = [f"  {component}: {count} on {words}" for (component, words), count in lines.items()]
+    return [name for name, _ in usual.most_common()], details if varies or len(usual) > 1 else []
+
+
+def _refused(device: torch.device, name: str, layers: Layers) -> list[str]:
+    """A line for the layers whose calls a named backend will not take, by the reason."""
+    if (backend := backends.BACKENDS.get(name)) is None:
+        return []
+    lines: Counter[tuple[str, str]] = Counter()
+    for component, counts in layers.items():
+        for calls, count in counts.items():
+            for occasion, call in [("", calls.usual), *calls.others] if calls else []:
+                if reason := next(iter(backend.refusals(call.on(device))), None):
+                    lines[component, f"{f'refused {occasion}'.rstrip()}: it {reason}"] += count
+                    break
+    return [f"  {component}: {count} {words}" for (component, words), count in lines.items()]
