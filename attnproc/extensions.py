@@ -11,9 +11,10 @@ from torch import nn
 
 from attnproc.ops.attention import flops
 from attnproc.ops.attention.serving import forewarning
-from attnproc.patching import patch_with
+from attnproc.patching import patch_with, undo_backend_name
 from attnproc.processors import EffAttnProcessor
-from attnproc.processors.switching import counterpart, mark_layer, obstacle, processor_of, settings_of
+from attnproc.processors.switching import BY_BACKEND_NAME, counterpart, mark_layer, obstacle, processor_of, settings_of
+from attnproc.report import layer_table
 from attnproc.runtime.after_import import after_import
 from attnproc.settings import Settings
 
@@ -22,7 +23,7 @@ def install() -> None:
     after_import("torch.utils.flop_counter", flops.register)
     after_import("diffusers.models.attention_processor", _extend_attention)
     after_import("diffusers.models.attention", _extend_attention_mixin)
-    after_import("diffusers.models.modeling_utils", lambda module: _add(module.ModelMixin, _set_on_model))
+    after_import("diffusers.models.modeling_utils", _extend_model_mixin)
     after_import("diffusers.pipelines.pipeline_utils", lambda module: _add(module.DiffusionPipeline, _set_on_pipeline))
     after_import(
         "diffusers.modular_pipelines.modular_pipeline", lambda module: _add(module.ModularPipeline, _set_on_pipeline)
@@ -38,6 +39,38 @@ def _extend_transformers(integration: ModuleType) -> None:
         "transformers.generation.continuous_batching.continuous_api",
         lambda module: import_module("attnproc.integrations.batching").register(module),
     )
+
+
+def _extend_model_mixin(module: ModuleType) -> None:
+    _add(module.ModelMixin, _set_on_model)
+    _wrap_set_attention_backend(module.ModelMixin)
+    stock = module.ModelMixin.reset_attention_backend
+
+    @wraps(stock)
+    def reset_attention_backend(self: nn.Module) -> None:
+        stock(self)
+        undo_backend_name(self)
+
+    module.ModelMixin.reset_attention_backend = reset_attention_backend
+
+
+def _wrap_set_attention_backend(cls: Any) -> None:
+    """diffusers' backends are a closed enum, and many of its processors never ask for one. So our name patches."""
+    stock = cls.set_attention_backend
+
+    @wraps(stock)
+    def set_attention_backend(self: nn.Module, backend: str) -> None:
+        if not (isinstance(backend, str) and backend.lower() == "attnproc"):
+            stock(self, backend)  # First, so that a name which it refuses changes nothing.
+            undo_backend_name(self)
+            return
+        from attnproc.integrations.diffusers_private import choose_native_backend
+
+        for module in self.modules():
+            choose_native_backend(processor_of(module))  # A twin leaves every other backend to diffusers.
+        _patch_and_warn(self, Settings(), by_backend_name=True)
+
+    cls.set_attention_backend = set_attention_backend
 
 
 def _add(cls: Any, set_attn_processor: Callable[[Any, Any], None]) -> None:
@@ -68,11 +101,11 @@ def _set_on_model(model: nn.Module, processor: Any) -> None:
     stock(processor)
 
 
-def _patch_and_warn(target: Any, settings: Settings) -> None:
+def _patch_and_warn(target: Any, settings: Settings, by_backend_name: bool = False) -> None:
     """This way in returns no report, so it says what it left."""
-    report = patch_with(target, settings)
+    report = patch_with(target, settings, by_backend_name)
     if report.taken and report.stock:
-        warnings.warn(f"attnproc left some layers stock:\n{report}", stacklevel=3)
+        warnings.warn(f"attnproc left some layers stock:\n{layer_table(report)}", stacklevel=3)
 
 
 def _extend_attention(module: ModuleType) -> None:
@@ -94,6 +127,7 @@ def _extend_attention_mixin(module: ModuleType) -> None:
         return diffusers_private.default_processor(layer)
 
     _wrap_set_processor(module.AttentionModuleMixin, default_processor)
+    _wrap_set_attention_backend(module.AttentionModuleMixin)
 
 
 def _wrap_set_processor(layer_class: Any, default_processor: Callable[[Any], object]) -> None:
@@ -115,6 +149,7 @@ def _resolve(layer: nn.Module, processor: Any) -> Any:
     if isinstance(processor, EffAttnProcessor):
         settings, processor = processor.settings, processor_of(layer)
         mark_layer(layer, settings)
+        vars(layer).pop(BY_BACKEND_NAME, None)
         if reason := obstacle(processor.__class__):
             warnings.warn(f"attnproc left a layer stock: {reason}", stacklevel=1)
         elif warning := forewarning(settings):

@@ -12,9 +12,11 @@ from attnproc.integrations import expected_calls, stock_path
 from attnproc.ops.attention.serving import ExpectedCalls, forewarning
 from attnproc.processors.stock import DISPATCH, SDPA, is_stock
 from attnproc.processors.switching import (
+    BY_BACKEND_NAME,
     is_fused,
     obstacle,
     processor_of,
+    settings_of,
     stock_class,
     stock_for_now,
     switch_layer,
@@ -28,7 +30,7 @@ from attnproc.settings import Settings
 
 
 def patch(target: Any, backend: str = "auto", tolerance: float = 0.0) -> Report:
-    """Move the attention of a pipeline, a modular pipeline or any `nn.Module` to attnproc, in place.
+    """Move the attention of a diffusers or transformers pipeline, or of any `nn.Module`, to attnproc, in place.
 
     No weight and no other model changes. Print the report to see which layers were taken, and why any were left.
     `backend` and `tolerance` are `attention`'s. A layer in training mode is exact, whatever the tolerance.
@@ -36,8 +38,17 @@ def patch(target: Any, backend: str = "auto", tolerance: float = 0.0) -> Report:
     return patch_with(target, Settings(backend, tolerance).checked())
 
 
-def patch_with(target: Any, settings: Settings) -> Report:
-    components = {name: _patch_model(model, settings) for name, model in _models(target).items()}
+def patch_with(target: Any, settings: Settings, by_backend_name: bool = False) -> Report:
+    """`by_backend_name` leaves what is already patched as it is, and marks the rest for `undo_backend_name`."""
+    components = {}
+    for name, model in _models(target).items():
+        kept = set(_patched(model)) if by_backend_name else set()
+        components[name] = _patch_model(model, settings, kept)
+        if by_backend_name:
+            for module in set(_patched(model)) - kept:
+                vars(module)[BY_BACKEND_NAME] = True
+        else:
+            _take_marks(model)
     report = Report(
         type(target).__name__, {name: found for name, found in components.items() if found != Component()}, settings
     )
@@ -55,13 +66,37 @@ def patch_with(target: Any, settings: Settings) -> Report:
 def unpatch(target: Any) -> None:
     """Make a pipeline or model stock again, by whichever way it was patched."""
     for model in _models(target).values():
-        for part in _transformers_models(model):
-            _unpatch_transformers_model(part)
-        for module in _modules(model):
-            if processor_of(module) is not None:
-                switch_layer(module, None)
-            if stock_class(module) is not type(module):
-                switch_module(module, None)
+        _take_marks(model)
+        _make_stock(model, set(model.modules()))
+
+
+def undo_backend_name(model: nn.Module) -> None:
+    """Make stock what `set_attention_backend` patched, and nothing that `patch` did."""
+    if marked := _take_marks(model):
+        _make_stock(model, marked)
+
+
+def _take_marks(model: nn.Module) -> set[nn.Module]:
+    return {module for module in model.modules() if vars(module).pop(BY_BACKEND_NAME, False)}
+
+
+def _make_stock(model: nn.Module, chosen: set[nn.Module]) -> None:
+    for part in filter(chosen.__contains__, _transformers_models(model)):
+        _unpatch_transformers_model(part)
+    for module in filter(chosen.__contains__, _modules(model)):
+        if processor_of(module) is not None:
+            switch_layer(module, None)
+        if stock_class(module) is not type(module):
+            switch_module(module, None)
+
+
+def _patched(model: nn.Module) -> Iterator[nn.Module]:
+    """The layers of diffusers' and the whole models of transformers' that are on attnproc."""
+    yield from (x for x in model.modules() if settings_of(x) is not None or stock_class(x) is not type(x))
+    if (parts := list(_transformers_models(model))) and not _transformers_failure():
+        from attnproc.integrations.transformers import is_switched
+
+        yield from filter(is_switched, parts)
 
 
 def attention_layers(target: Any) -> Iterator[tuple[str, nn.Module]]:
@@ -76,13 +111,14 @@ def attention_layers(target: Any) -> Iterator[tuple[str, nn.Module]]:
 def _models(target: Any) -> dict[str, nn.Module]:
     if isinstance(target, nn.Module):
         return {type(target).__name__: target}
-    if not hasattr(type(target), "components"):
+    transformers = sys.modules.get("transformers.pipelines.base")
+    if not hasattr(type(target), "components") and not (transformers and isinstance(target, transformers.Pipeline)):
         what = f"the class {target.__name__}" if isinstance(target, type) else type(target).__name__
-        raise TypeError(f"expected a loaded diffusers pipeline or a torch.nn.Module, not {what}")
+        raise TypeError(f"expected a loaded diffusers or transformers pipeline or a torch.nn.Module, not {what}")
     return {name: value for name, value in vars(target).items() if isinstance(value, nn.Module)}
 
 
-def _patch_model(model: nn.Module, settings: Settings) -> Component:
+def _patch_model(model: nn.Module, settings: Settings, kept: set[nn.Module]) -> Component:
     found = Component()
     names = cache(names_in_class)  # For this call alone: a class can change.
 
@@ -102,13 +138,14 @@ def _patch_model(model: nn.Module, settings: Settings) -> Component:
     for part in _transformers_models(model):
         covered.update(part.modules())
         causal = expected_calls.made_causal(part)
-        for layer, reason in _patch_transformers_model(part, settings):
+        for layer, reason in _patch_transformers_model(part, None if part in kept else settings):
             count(expected_calls.of_transformers(layer, part, trains, layer in causal), reason, stock_path.note(layer))
 
     for module in _modules(model):
         cls = stock_class(module)
         if processor_of(module) is not None:
-            switch_layer(module, settings)
+            if module not in kept:
+                switch_layer(module, settings)
             processor = processor_of(module)
             cls = processor.__class__
             reason = obstacle(cls) or stock_for_now(processor)
@@ -118,7 +155,7 @@ def _patch_model(model: nn.Module, settings: Settings) -> Component:
         elif "multi_head_attention_forward" in names(cls):
             count(None, f"{cls.__name__} uses torch's own multi-head attention")
         elif names(cls) & {SDPA, DISPATCH} and module not in covered:
-            if not (reason := obstacle(cls)):
+            if not (reason := obstacle(cls)) and module not in kept:
                 switch_module(module, settings)
             calls = expected_calls.of_diffusers(module, model, trains)
             count(calls, reason or stock_for_now(module), stock_path.note(module))
@@ -131,14 +168,14 @@ def _modules(model: nn.Module) -> list[nn.Module]:
     return [module for module in model.modules() if id(module) not in processors]
 
 
-def _patch_transformers_model(model: nn.Module, settings: Settings) -> list[tuple[nn.Module, str | None]]:
-    """Each attention layer, and why it stays stock if it does."""
+def _patch_transformers_model(model: nn.Module, settings: Settings | None) -> list[tuple[nn.Module, str | None]]:
+    """Each attention layer, and why it stays stock if it does. With no settings, the model is already switched."""
     layers = _transformers_layers(model)
     if failure := _transformers_failure():
         return [(layer, failure) for layer in layers]
     from attnproc.integrations import transformers
 
-    reason = transformers.patch_model(model, settings) if layers else None
+    reason = transformers.patch_model(model, settings) if layers and settings else None
     return [(layer, reason or transformers.stock_reason(layer)) for layer in layers]
 
 

@@ -3,8 +3,19 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
+from attnproc.integrations import stock_path
 from attnproc.ops.attention import serving
+from attnproc.processors.switching import DEFINED_OUTSIDE
 from attnproc.settings import Settings
+
+_DROP_IN_ADVICE = (
+    "To serve a class that is defined outside diffusers, have it call attnproc.scaled_dot_product_attention, "
+    "or assign that to torch.nn.functional.scaled_dot_product_attention."
+)
+_DROP_IN_IS_ASSIGNED = (
+    "torch.nn.functional.scaled_dot_product_attention is attnproc's, which serves a class that is defined outside "
+    "diffusers wherever it calls that name."
+)
 
 
 @dataclass
@@ -36,15 +47,23 @@ class Report:
         return sum((component.stock for component in self.components.values()), Counter())
 
     def __repr__(self) -> str:
-        if not self.components:
-            return f"{self.target} holds no attention layer that attnproc knows"
-        width = max(map(len, ["component", *self.components]))
-        lines = [f"{'component':{width}}  fused  attention only  stock"]
-        for name, layers in self.components.items():
-            lines.append(f"{name:{width}}  {layers.fused:5}  {layers.attention_only:14}  {layers.stock.total():5}")
-            lines += [f"  {count} attention only: {note}" for note, count in layers.notes.items()]
-            lines += [f"  {count} stock: {reason}" for reason, count in layers.stock.items()]
-        if self.taken:  # Asked only now, because asking starts CUDA, after which a process cannot fork.
-            calls = {name: component.calls for name, component in self.components.items()}
-            lines.append(serving.describe(serving.best_device(), self.settings, calls))
-        return "\n".join(lines)
+        if not self.taken:
+            return layer_table(self)
+        # Asked only now, because asking starts CUDA, after which a process cannot fork.
+        calls = {name: component.calls for name, component in self.components.items()}
+        return f"{layer_table(self)}\n{serving.describe(serving.best_device(), self.settings, calls)}"
+
+
+def layer_table(report: Report) -> str:
+    """The report without its backends."""
+    if not report.components:
+        return f"{report.target} holds no attention layer that attnproc knows"
+    width = max(map(len, ["component", *report.components]))
+    lines = [f"{'component':{width}}  fused  attention only  stock"]
+    for name, layers in report.components.items():
+        lines.append(f"{name:{width}}  {layers.fused:5}  {layers.attention_only:14}  {layers.stock.total():5}")
+        lines += [f"  {count} attention only: {note}" for note, count in layers.notes.items()]
+        lines += [f"  {count} stock: {reason}" for reason, count in layers.stock.items()]
+    if any(reason.endswith(DEFINED_OUTSIDE) for reason in report.stock):
+        lines.append(_DROP_IN_IS_ASSIGNED if stock_path.drop_in_is_assigned() else _DROP_IN_ADVICE)
+    return "\n".join(lines)

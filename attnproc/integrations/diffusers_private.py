@@ -51,6 +51,14 @@ def dispatch_arguments(processor: Any) -> tuple[Any, Any] | None:
     return processor._attention_backend, getattr(processor, "_parallel_config", None)
 
 
+def choose_native_backend(processor: Any) -> None:
+    """Over any earlier or global choice. A class that names a backend itself needs that one, for its kind of mask."""
+    if not hasattr(processor, "_attention_backend"):
+        return
+    needed = getattr(type(processor), "_attention_backend", None)
+    processor._attention_backend = needed or attention_dispatch.AttentionBackendName.NATIVE
+
+
 def dispatch_arguments_obstacle(processor_class: type) -> str | None:
     """For a class that is known to use the dispatcher."""
     for name in ("_attention_backend", "_parallel_config"):

@@ -73,6 +73,10 @@ def note(layer: object) -> str | None:
     return f"SDPA is intercepted by {', '.join(interceptors)}, so the stock code runs" if interceptors else None
 
 
+def drop_in_is_assigned() -> bool:
+    return F.scaled_dot_product_attention is scaled_dot_product_attention
+
+
 def replaced(name: str, replacement: object) -> str:
     return f"{name} was replaced by code from {origin(replacement)}, which attnproc runs as it is"
 

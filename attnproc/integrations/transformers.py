@@ -170,6 +170,10 @@ def stock_reason(layer: nn.Module) -> str | None:
     return stock_path.stock_reason()
 
 
+def is_switched(model: nn.Module) -> bool:
+    return all(private.implementation(config) in NAMES.values() for _, _, config in _configs(model))
+
+
 def patch_model(model: nn.Module, settings: Settings) -> str | None:
     """Switch the model to our attention. Returns None if it is switched, and otherwise why it stays stock."""
     if reason := next(_refusals(model), None):

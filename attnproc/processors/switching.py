@@ -20,6 +20,8 @@ from attnproc.settings import Settings
 # A patched layer carries its settings, so that it stays patched when it is given another processor.
 _SETTINGS = "_attnproc_settings"
 _PICKLED_BACKEND = "_attnproc_backend"  # What a layer that was pickled before `Settings` carries instead.
+BY_BACKEND_NAME = "_attnproc_by_backend_name"  # On what `set_attention_backend` patched, and so may make stock again.
+DEFINED_OUTSIDE = "is defined outside diffusers"
 
 
 def processor_of(module: nn.Module) -> Any:
@@ -32,7 +34,7 @@ def processor_of(module: nn.Module) -> Any:
 def obstacle(cls: type) -> str | None:
     """Why a processor or module of this stock class cannot have a twin; None if it can."""
     if not is_stock(cls):
-        return f"{cls.__name__} is defined outside diffusers"
+        return f"{cls.__name__} {DEFINED_OUTSIDE}"
     # Whatever has replaced a processor's `__call__` may be gone again by the time of a call.
     if not calls_sdpa(cls) and is_from(cls.__call__, "diffusers", "torch"):
         return f"{cls.__name__} computes attention without SDPA"
