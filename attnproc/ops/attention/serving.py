@@ -54,8 +54,8 @@ class ExpectedCall(NamedTuple):
             "learned bias": q.new_empty(1, self.queries, self.keys, self.heads).permute(0, 3, 1, 2),  # as T5's
         }[self.mask]
         mask_grad = self.training and self.mask == "learned bias"
-        problem = Problem.of(q, v, mask, self.causal, self.dim**-0.5, self.training, mask_grad)
-        return Call(problem, device, q.shape, v.shape, self.dropout)
+        problem = Problem.of(q, v, mask, self.causal, self.dim**-0.5, self.training, mask_grad, self.dropout)
+        return Call(problem, device, q.shape, v.shape)
 
     def __str__(self) -> str:
         dims = f"head dim {self.dim}" + (f" (v: {self.v_dim})" if self.v_dim != self.dim else "")
