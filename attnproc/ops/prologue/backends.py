@@ -68,6 +68,6 @@ def _in_bounds(form: Form, stream: Stream) -> bool:
         rows = rope.cos.shape[0]
         if not 0 < rows <= x.shape[1]:
             return False
-        shapes += [(rope.cos, (rows, form.dim)), (rope.sin, (rows, form.dim))]
+        shapes += [(rope.cos, form.table_shape(rows)), (rope.sin, form.table_shape(rows))]
     device = x.device
     return x.numel() > 0 and all(t is None or (t.shape == shape and t.device == device) for t, shape in shapes)

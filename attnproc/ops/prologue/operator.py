@@ -16,10 +16,11 @@ from attnproc_kernels.prologue import Form, Norm, Rope, Stream
 _PER_STREAM = 5
 
 
-def recipe(stream: Stream) -> tuple[str, float, bool, bool, float]:
+def recipe(stream: Stream) -> tuple[str, float, bool, bool, float, bool]:
     """What is done to a stream, apart from the tensors that it is done with."""
     _, norm, rope = stream
-    return norm.kind, norm.eps, norm.across_heads, rope is not None and rope.pairwise, norm.gain
+    pairwise, split = (False, False) if rope is None else rope[2:]
+    return norm.kind, norm.eps, norm.across_heads, pairwise, norm.gain, split
 
 
 def flatten(streams: Sequence[Stream]) -> tuple[list[Tensor], tuple[Any, ...]]:
@@ -40,11 +41,16 @@ def _unflatten(
     across_heads: bool,
     pairwise: bool,
     gain: float = 1.0,
+    split: bool = False,
 ) -> list[Stream]:
     remaining = iter(tensors)
     slots: list[Any] = [next(remaining) if there else None for there in present]
     return [
-        Stream(x, Norm(kind, eps, across_heads, weight, bias, gain), None if cos is None else Rope(cos, sin, pairwise))
+        Stream(
+            x,
+            Norm(kind, eps, across_heads, weight, bias, gain),
+            None if cos is None else Rope(cos, sin, pairwise, split),
+        )
         for x, weight, bias, cos, sin in (slots[i : i + _PER_STREAM] for i in range(0, len(slots), _PER_STREAM))
     ]
 
@@ -59,8 +65,10 @@ def prologue(
     across_heads: bool,
     pairwise: bool,
     gain: float = 1.0,
+    split: bool = False,
 ) -> Tensor:
-    return backends.forward(_unflatten(tensors, present, kind, eps, across_heads, pairwise, gain), Settings(backend))
+    streams = _unflatten(tensors, present, kind, eps, across_heads, pairwise, gain, split)
+    return backends.forward(streams, Settings(backend))
 
 
 @prologue.register_fake
@@ -82,9 +90,10 @@ def prologue_backward(
     across_heads: bool,
     pairwise: bool,
     gain: float = 1.0,
+    split: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """For one stream. The second result is empty unless `affine_grad`."""
-    (stream,) = _unflatten(tensors, present, kind, eps, across_heads, pairwise, gain)
+    (stream,) = _unflatten(tensors, present, kind, eps, across_heads, pairwise, gain, split)
     dx, d_affine = backends.backward(d_out, stream, affine_grad, Settings(backend))
     return dx, dx.new_empty(0, dtype=reference.wide_dtype(dx)) if d_affine is None else d_affine
 

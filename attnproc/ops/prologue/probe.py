@@ -22,7 +22,7 @@ def check(launchers: Any, call: Call) -> None:
     """Compare with the reference on the CPU: a ragged length, some tokens unrotated, a mean, a large eps, a gain."""
     form, task, device = call
     random, dtype = generator(), form.dtypes[0]
-    shape, width, table = (2, 11, form.heads, form.dim), (form.norm_width,), (8, form.dim)
+    shape, width, table = (2, 11, form.heads, form.dim), (form.norm_width,), form.table_shape(8)
     x, weight, bias, cos, sin, d_out = (
         None if kind is None else (torch.randn(size, generator=random, dtype=torch.float32, device="cpu") + 1).to(kind)
         for size, kind in zip((shape, width, width, table, table, shape), (*form.dtypes, dtype), strict=True)
@@ -30,7 +30,7 @@ def check(launchers: Any, call: Call) -> None:
 
     def moved(*where: Any) -> tuple[Stream, Any]:
         to: list = [t if t is None else t.to(*where) for t in (x, weight, bias, cos, sin, d_out)]
-        rope = None if cos is None else Rope(to[3], to[4], form.pairwise)
+        rope = None if cos is None else Rope(to[3], to[4], form.pairwise, form.split)
         return Stream(to[0], Norm(form.kind, 0.25, form.across_heads, to[1], to[2], 0.75), rope), to[5]
 
     (stream, d_out_there), (exact, exact_d_out) = moved(device), moved(torch.float32)

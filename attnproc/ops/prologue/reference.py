@@ -31,7 +31,7 @@ def forward(stream: Stream) -> Tensor:
         y = (y if norm.gain == 1 else y * norm.gain).reshape(x.shape)
     if rope is not None:
         cos, sin = _tables(rope, y)
-        y = torch.addcmul(_quarter_turn(y) * sin, y, cos)
+        y = torch.addcmul(_quarter_turn(y, rope.split) * sin, y, cos)
     return y.to(x.dtype)
 
 
@@ -41,7 +41,7 @@ def backward(d_out: Tensor, stream: Stream, affine_grad: bool) -> tuple[Tensor, 
     dy = d_out.to(wide_dtype(x)) * norm.gain
     if rope is not None:
         cos, sin = _tables(rope, dy)
-        dy = dy * cos - _quarter_turn(dy * sin)
+        dy = dy * cos - _quarter_turn(dy * sin, rope.split)
     unit, inverse_rms = _standardize(x.to(wide_dtype(x)), norm)
     dy = dy.reshape(unit.shape)
     d_affine = None
@@ -59,8 +59,8 @@ def backward(d_out: Tensor, stream: Stream, affine_grad: bool) -> tuple[Tensor, 
 def table_gradients(d_out: Tensor, stream: Stream) -> tuple[Tensor, Tensor]:
     """Of a rotated stream's cos and sin. No kernel computes them."""
     assert stream.rope is not None
-    cos, sin, pairwise = stream.rope
-    return torch.func.vjp(lambda c, s: forward(stream._replace(rope=Rope(c, s, pairwise))), cos, sin)[1](d_out)
+    cos, sin, *pairing = stream.rope
+    return torch.func.vjp(lambda c, s: forward(stream._replace(rope=Rope(c, s, *pairing))), cos, sin)[1](d_out)
 
 
 def wide_dtype(x: Tensor) -> torch.dtype:
@@ -78,14 +78,21 @@ def _standardize(x: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
 
 
 def _tables(rope: Rope, x: Tensor) -> tuple[Tensor, Tensor]:
-    """cos and sin for every token and channel of x, as [tokens, 1, dim]."""
+    """cos and sin for every token and channel of x, as [tokens, 1 or heads, dim]."""
     cos, sin = rope.cos.to(x.dtype), rope.sin.to(x.dtype)
-    if rope.pairwise:
-        cos, sin = cos[:, 0::2].repeat_interleave(2, 1), sin[:, 1::2].repeat_interleave(2, 1)
-    unrotated = (0, 0, x.shape[1] - cos.shape[0], 0)
-    return F.pad(cos, unrotated, value=1.0)[:, None], F.pad(sin, unrotated)[:, None]
+    if rope.split:
+        cos, sin = torch.cat([cos, cos], 2), torch.cat([sin, sin], 2)
+    elif rope.pairwise:
+        cos, sin = cos[:, None, 0::2].repeat_interleave(2, 2), sin[:, None, 1::2].repeat_interleave(2, 2)
+    else:
+        cos, sin = cos[:, None], sin[:, None]
+    unrotated = (0, 0, 0, 0, x.shape[1] - cos.shape[0], 0)
+    return F.pad(cos, unrotated, value=1.0), F.pad(sin, unrotated)
 
 
-def _quarter_turn(x: Tensor) -> Tensor:
+def _quarter_turn(x: Tensor, split: bool) -> Tensor:
+    if split:
+        first, second = x.chunk(2, -1)
+        return torch.cat([-second, first], -1)
     even, odd = x.reshape(*x.shape[:-1], x.shape[-1] // 2, 2).unbind(-1)  # `is_grads_batched` has no `unflatten`.
     return torch.stack([-odd, even], -1).reshape(x.shape)

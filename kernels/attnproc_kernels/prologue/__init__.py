@@ -26,6 +26,8 @@ class Rope(NamedTuple):
     sin: Tensor
     # Both channels of a pair take cos from the even column and sin from the odd one, as in a table of complex numbers.
     pairwise: bool = False
+    # A pair is instead a channel of each half of a head, and the tables are [rows, heads, dim / 2], an entry a pair.
+    split: bool = False
 
 
 class Stream(NamedTuple):
@@ -37,7 +39,7 @@ class Stream(NamedTuple):
 
     def tensors(self) -> tuple[Tensor | None, ...]:
         """x, weight, bias, cos and sin."""
-        cos, sin, _ = self.rope or (None, None, False)
+        cos, sin = (None, None) if self.rope is None else self.rope[:2]
         return self.x, self.norm.weight, self.norm.bias, cos, sin
 
 
@@ -50,16 +52,21 @@ class Form(NamedTuple):
     across_heads: bool
     pairwise: bool
     dtypes: tuple[Any, ...]  # Of Stream.tensors(), with None for one that is absent.
+    split: bool = False
 
     @classmethod
     def of(cls, stream: Stream) -> "Form":
         x, norm, rope = stream
         dtypes = tuple([None if tensor is None else tensor.dtype for tensor in stream.tensors()])
-        return cls(x.shape[2], x.shape[3], norm.kind, norm.across_heads, rope is not None and rope.pairwise, dtypes)
+        pairwise, split = (False, False) if rope is None else rope[2:]
+        return cls(x.shape[2], x.shape[3], norm.kind, norm.across_heads, pairwise, dtypes, split)
 
     @property
     def norm_width(self) -> int:
         return self.heads * self.dim if self.across_heads else self.dim
+
+    def table_shape(self, rows: int) -> tuple[int, ...]:
+        return (rows, self.heads, self.dim // 2) if self.split else (rows, self.dim)
 
     def __str__(self) -> str:
         return f"{self.dtypes[0]}, {self.heads} heads of {self.dim}, {self.kind} norm".removeprefix("torch.")

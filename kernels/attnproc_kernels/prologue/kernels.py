@@ -5,6 +5,7 @@
     out  = y * cos + turn(y) * sin                                        turn(a, b) = (-b, a) on adjacent channels
 
 Both are bound by memory: each element is read once and written once, 16 bytes at a time, and stays in its thread.
+Under a split rotation the two halves of a head are interleaved as they are loaded, which makes its pairs adjacent.
 """
 
 from dataclasses import dataclass
@@ -23,6 +24,7 @@ class Config:
     centered: bool
     across_heads: bool
     pairwise: bool
+    split: bool
     tile_tokens: int
     tile_heads: int
     tile_dim: int
@@ -44,14 +46,15 @@ class Tile(NamedTuple):
     sample: tl.tensor
     token: tl.tensor
     head: tl.tensor
-    channel: tl.tensor
+    channel: tl.tensor  # Of one load or store, which under a split rotation takes half of each head.
+    accessed: tl.tensor  # The mask of that load or store.
     inside: tl.tensor
 
 
 @triton.jit
 def forward(x_ptr, weight_ptr, bias_ptr, cos_ptr, sin_ptr, out_ptr, params, C: tl.constexpr):
     tile = _locate(0, params, C)
-    x = _load(x_ptr, params.x, tile)
+    x = _load(x_ptr, params.x, tile, C)
     # Every load is issued before the first reduction, which has to wait for x.
     weight = _load_affine(weight_ptr, 1.0, tile, C)
     bias = _load_affine(bias_ptr, 0.0, tile, C)
@@ -62,7 +65,7 @@ def forward(x_ptr, weight_ptr, bias_ptr, cos_ptr, sin_ptr, out_ptr, params, C: t
     y = tl.fma(y, weight, bias) * params.gain
     if cos_ptr is not None:
         y = tl.fma(y, cos, _turn(y) * sin)
-    tl.store(out_ptr + _offsets(params.out, tile), y, tile.inside)
+    _store(out_ptr, params.out, y, tile, C)
 
 
 @triton.jit
@@ -72,8 +75,8 @@ def backward(x_ptr, weight_ptr, bias_ptr, cos_ptr, sin_ptr, dx_ptr, d_out_ptr, s
     d_bias = tl.zeros_like(d_weight)
     for step in range(C.tiles):
         tile = _locate(step, params, C)
-        x = _load(x_ptr, params.x, tile)
-        dy = _load(d_out_ptr, params.d_out, tile) * params.gain
+        x = _load(x_ptr, params.x, tile, C)
+        dy = _load(d_out_ptr, params.d_out, tile, C) * params.gain
         weight = _load_affine(weight_ptr, 1.0, tile, C)
         if cos_ptr is not None:
             cos, sin = _load_tables(cos_ptr, sin_ptr, params, tile, C)
@@ -86,7 +89,7 @@ def backward(x_ptr, weight_ptr, bias_ptr, cos_ptr, sin_ptr, dx_ptr, d_out_ptr, s
         dx = tl.fma(unit, -_mean(d_unit * unit, C), d_unit)
         if C.centered:
             dx -= _mean(d_unit, C)
-        tl.store(dx_ptr + _offsets(params.out, tile), dx * inverse_rms, tile.inside)
+        _store(dx_ptr, params.out, dx * inverse_rms, tile, C)
 
     if sums_ptr is not None:
         row = tl.program_id(0).to(tl.int64)
@@ -103,10 +106,22 @@ def _locate(step, params, C: tl.constexpr):
     first = (tl.program_id(0) % params.programs_per_sample * C.tiles + step) * C.tile_tokens
     token = first + tl.arange(0, C.tile_tokens)[:, None, None]
     head = tl.arange(0, C.tile_heads)[None, :, None]
+    exists = (token < params.tokens) & (head < C.heads)
+    channel = _channels(C.tile_dim, C)
+    inside = exists & (channel < C.dim)
+    if C.split:
+        half = _channels(C.tile_dim // 2, C)
+        tile = Tile(sample, token, head, half, exists & (half < C.dim // 2), inside)
+    else:
+        tile = Tile(sample, token, head, channel, inside, inside)
+    return tile
+
+
+@triton.jit
+def _channels(count: tl.constexpr, C: tl.constexpr):
     # At the tile's full shape, weights and tables load straight into the threads that use them, and the compiler
     # merges a thread's equal loads. At their own shape they would be redistributed through shared memory.
-    channel = tl.broadcast_to(tl.arange(0, C.tile_dim)[None, None, :], [C.tile_tokens, C.tile_heads, C.tile_dim])
-    return Tile(sample, token, head, channel, (token < params.tokens) & (head < C.heads) & (channel < C.dim))
+    return tl.broadcast_to(tl.arange(0, count)[None, None, :], [C.tile_tokens, C.tile_heads, count])
 
 
 @triton.jit
@@ -116,8 +131,27 @@ def _offsets(strides, tile):
 
 
 @triton.jit
-def _load(pointer, strides, tile):
-    return tl.load(pointer + _offsets(strides, tile), tile.inside, 0.0).to(tl.float32)
+def _load(pointer, strides, tile, C: tl.constexpr):
+    return _load_heads(pointer + _offsets(strides, tile), tile, C)
+
+
+@triton.jit
+def _load_heads(pointers, tile, C: tl.constexpr):
+    values = tl.load(pointers, tile.accessed, 0.0).to(tl.float32)
+    if C.split:
+        values = tl.interleave(values, tl.load(pointers + C.dim // 2, tile.accessed, 0.0).to(tl.float32))
+    return values
+
+
+@triton.jit
+def _store(pointer, strides, values, tile, C: tl.constexpr):
+    pointers = pointer + _offsets(strides, tile)
+    if C.split:
+        first, second = _split_pairs(values)
+        tl.store(pointers, first, tile.accessed)
+        tl.store(pointers + C.dim // 2, second, tile.accessed)
+    else:
+        tl.store(pointers, values, tile.accessed)
 
 
 @triton.jit
@@ -132,9 +166,11 @@ def _load_for_all_heads(pointer, tile, C: tl.constexpr):
 @triton.jit
 def _load_affine(pointer, default: tl.constexpr, tile, C: tl.constexpr):
     if pointer is None:
-        values = tl.full(tile.channel.shape, default, tl.float32)
+        values = tl.full(tile.inside.shape, default, tl.float32)
     elif C.across_heads:
-        values = tl.load(pointer + tile.head * C.dim + tile.channel, tile.inside, 0.0).to(tl.float32)
+        values = _load_heads(pointer + tile.head * C.dim + tile.channel, tile, C)
+    elif C.split:
+        values = _load_heads(pointer + tile.channel, tile, C)
     else:
         values = _load_for_all_heads(pointer, tile, C)
     return values
@@ -143,14 +179,24 @@ def _load_affine(pointer, default: tl.constexpr, tile, C: tl.constexpr):
 @triton.jit
 def _load_tables(cos_ptr, sin_ptr, params, tile, C: tl.constexpr):
     row = tl.minimum(tile.token, params.tokens - 1) - params.unrotated
-    start = tl.maximum(row, 0).to(tl.int64) * C.dim
-    cos = _load_for_all_heads(cos_ptr + start, tile, C)
-    sin = _load_for_all_heads(sin_ptr + start, tile, C)
-    if C.pairwise:
-        even, _ = _split_pairs(cos)
-        _, odd = _split_pairs(sin)
-        cos, sin = tl.interleave(even, even), tl.interleave(odd, odd)
+    read = tl.maximum(row, 0).to(tl.int64)
+    if C.split:
+        pair = (read * C.heads + tile.head) * (C.dim // 2) + tile.channel
+        cos = _for_both_channels(tl.load(cos_ptr + pair, tile.accessed, 0.0).to(tl.float32))
+        sin = _for_both_channels(tl.load(sin_ptr + pair, tile.accessed, 0.0).to(tl.float32))
+    else:
+        cos = _load_for_all_heads(cos_ptr + read * C.dim, tile, C)
+        sin = _load_for_all_heads(sin_ptr + read * C.dim, tile, C)
+        if C.pairwise:
+            even, _ = _split_pairs(cos)
+            _, odd = _split_pairs(sin)
+            cos, sin = _for_both_channels(even), _for_both_channels(odd)
     return tl.where(row < 0, 1.0, cos), tl.where(row < 0, 0.0, sin)
+
+
+@triton.jit
+def _for_both_channels(by_pair):
+    return tl.interleave(by_pair, by_pair)
 
 
 @triton.jit
@@ -184,8 +230,10 @@ def _standardize(x, eps, tile, C: tl.constexpr):
 @triton.jit
 def _store_sum(pointer, row, terms, C: tl.constexpr):
     head, channel = tl.arange(0, C.tile_heads)[:, None], tl.arange(0, C.tile_dim)[None, :]
-    by_head = tl.sum(terms, 0)
+    by_head, inside = tl.sum(terms, 0), channel < C.dim
+    if C.split:
+        channel = channel // 2 + channel % 2 * (C.dim // 2)
     if C.across_heads:
-        tl.store(pointer + (row * C.heads + head) * C.dim + channel, by_head, (head < C.heads) & (channel < C.dim))
+        tl.store(pointer + (row * C.heads + head) * C.dim + channel, by_head, (head < C.heads) & inside)
     else:
-        tl.store(pointer + row * C.dim + channel, tl.sum(by_head, 0, keep_dims=True), channel < C.dim)
+        tl.store(pointer + row * C.dim + channel, tl.sum(by_head, 0, keep_dims=True), inside)

@@ -51,9 +51,8 @@ def variant(form: Form, task: str) -> Variant:
     heads, dim = next_power_of_2(form.heads), next_power_of_2(form.dim)
     tokens = max(1, _SMALLEST_TILE // (heads * dim))
     tiles = cdiv(_TOKENS_PER_SUM, tokens) if affine_grad else 1
-    config = kernels.Config(
-        form.heads, form.dim, form.kind == "layer", form.across_heads, form.pairwise, tokens, heads, dim, tiles
-    )
+    steps = form.kind == "layer", form.across_heads, form.pairwise, form.split
+    config = kernels.Config(form.heads, form.dim, *steps, tokens, heads, dim, tiles)
     kernel, dtypes = kernels.forward, [*form.dtypes, form.dtypes[0]]
     if task != "forward":
         kernel, dtypes = kernels.backward, [*dtypes, form.dtypes[0], torch.float32 if affine_grad else None]
@@ -71,6 +70,7 @@ def representative_variants(half: torch.dtype) -> Iterator[Variant]:
         Form(48, 64, "layer", False, False, (half, half, half, full, full)),  # CogVideoX
         Form(40, 128, "rms", True, True, (half, half, None, half, half)),  # Wan
         Form(1, 2048, "rms", False, False, (half, half, None, full, full)),  # LTX-Video, as one wide head
+        Form(32, 128, "rms", True, False, (half, half, None, full, full), split=True),  # LTX-2
         Form(12, 256, "layer", False, False, (half, None, None, None, None)),  # AuraFlow
         Form(3, 40, "layer", True, False, (full, full, full, full, full)),
     ]
@@ -93,7 +93,7 @@ def _bind(
 
 
 def _vector(form: Form) -> int:
-    return math.gcd(16 // form.dtypes[0].itemsize, form.dim)
+    return math.gcd(16 // form.dtypes[0].itemsize, form.dim // 2 if form.split else form.dim)
 
 
 def _readable_tensors(form: Form, stream: Stream) -> list:

@@ -20,6 +20,7 @@ def stream(
     weight_dtype=None,
     table_dtype=torch.float32,
     gain=1.0,
+    split=False,
 ):
     """`rotated` is the number of tokens that the tables cover: all unless given, and with 0 there are no tables."""
     _, tokens, heads, dim = shape
@@ -30,10 +31,10 @@ def stream(
 
     x = (0.5 + 2 * torch.randn(shape)).to(device, dtype).requires_grad_()
     weight, bias = parameter() if affine else None, parameter() if affine and kind == "layer" else None
-    angles = 7 * torch.rand(tokens if rotated is None else rotated, dim)
+    angles = 7 * torch.rand(tokens if rotated is None else rotated, *((heads, dim // 2) if split else (dim,)))
     tables = (table.to(device, table_dtype) for table in (angles.cos(), angles.sin()))
     norm = Norm(kind, 1e-2, across_heads, weight, bias, gain)
-    return Stream(x, norm, None if rotated == 0 else Rope(*tables, pairwise))
+    return Stream(x, norm, None if rotated == 0 else Rope(*tables, pairwise, split))
 
 
 def trainable(streams):
@@ -58,6 +59,9 @@ def _exact_forward(x, norm, rope):
     if rope is None:
         return y
     still, moving = y.split([x.shape[1] - len(rope.cos), len(rope.cos)], 1)
+    if rope.split:
+        turned = torch.complex(*moving.chunk(2, -1)) * torch.complex(rope.cos.double(), rope.sin.double())
+        return torch.cat([still, torch.cat([turned.real, turned.imag], -1)], 1)
     a, b = moving[..., 0::2], moving[..., 1::2]
     cos, sin = rope.cos.double()[:, None], rope.sin.double()[:, None]
     first = a * cos[..., 0::2] - b * (sin[..., 1::2] if rope.pairwise else sin[..., 0::2])

@@ -21,6 +21,8 @@ FORMS = {
     "wan": {"shape": (1, 9, 40, 128), "across_heads": True, "pairwise": True, "table_dtype": torch.float16},
     "qwen": {"shape": (1, 5, 24, 128), "pairwise": True, "weight_dtype": torch.float32},
     "ltx": {"shape": (1, 9, 1, 2048)},
+    "ltx2": {"shape": (1, 5, 32, 128), "across_heads": True, "split": True},
+    "split and padded": {"shape": (2, 7, 3, 12), "kind": "layer", "rotated": 5, "split": True},
     "auraflow": {"shape": (2, 5, 12, 256), "kind": "layer", "affine": False, "rotated": 0},
     "with a gain": {"shape": (2, 9, 48, 64), "kind": "layer", "rotated": 6, "gain": 0.18},
     "padded": {"shape": (2, 19, 3, 40), "kind": "layer", "rotated": 1},
@@ -59,6 +61,7 @@ def test_streams_are_joined(device, backend, lengths):
 
 def test_streams_with_unlike_norms_are_joined(device):
     assert_exact_to_rounding([stream(device, kind="layer"), stream(device, pairwise=True)])
+    assert_exact_to_rounding([stream(device), stream(device, split=True)], backend="chunked")
 
 
 def _shifted(x):
@@ -117,7 +120,8 @@ def test_tensors_of_the_wrong_size_raise(device):
     x, norm, rope = good = stream(device)
     short_weight = good._replace(norm=norm._replace(weight=norm.weight[:8]))
     narrow_table = good._replace(rope=rope._replace(sin=rope.sin[:, :8]))
-    for streams in ([short_weight], [narrow_table], [good, good._replace(x=x[:1])]):
+    too_few_heads = stream(device, shape=(2, 13, 2, 16), split=True)._replace(x=x)
+    for streams in ([short_weight], [narrow_table], [too_few_heads], [good, good._replace(x=x[:1])]):
         with pytest.raises(RuntimeError, match="(?i)size"):
             prologue(*streams, settings=TRITON)
 
@@ -197,7 +201,7 @@ def test_the_self_check_leaves_the_random_generator_alone(device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("form", ["flux", "sd35", "cogvideox", "wan", "ltx", "auraflow"])
+@pytest.mark.parametrize("form", ["flux", "sd35", "cogvideox", "wan", "ltx", "ltx2", "auraflow"])
 @pytest.mark.not_on_turing
 def test_long_streams_are_right_and_repeat_bit_for_bit(device, form):
     options = FORMS[form] | {"shape": (2, 1111, *FORMS[form]["shape"][2:])}
