@@ -116,9 +116,71 @@ def ltx(config: Any, draw: Draw, frames: int, height: int, width: int) -> dict[s
     }
 
 
+def ltx2(config: Any, draw: Draw, frames: int, height: int, width: int) -> dict[str, Any]:
+    return {
+        "hidden_states": draw(2, frames * height * width, config.in_channels),
+        "encoder_hidden_states": draw(2, 1024, config.caption_channels),
+        "audio_hidden_states": draw(2, 126, config.audio_in_channels),
+        "audio_encoder_hidden_states": draw(2, 1024, config.caption_channels),
+        "timestep": torch.full((2,), 500.0),
+        "num_frames": frames,
+        "height": height,
+        "width": width,
+        "audio_num_frames": 126,
+    }
+
+
+def z_image(config: Any, draw: Draw, height: int, width: int) -> dict[str, Any]:
+    return {
+        "x": [draw(config.in_channels, 1, height, width)],
+        "cap_feats": [draw(PROMPT_TOKENS, config.cap_feat_dim)],
+        "t": draw(1).fill_(0.5),
+    }
+
+
+def krea2(config: Any, draw: Draw, height: int, width: int) -> dict[str, Any]:
+    patches = height // 2 * (width // 2)
+    return {
+        "hidden_states": draw(1, patches, config.in_channels),
+        "encoder_hidden_states": draw(1, 512, config.num_text_layers, config.text_hidden_dim),
+        "encoder_attention_mask": _prompt_mask(1, 512).bool(),
+        "timestep": draw(1).fill_(0.5),
+        "position_ids": torch.randint(64, (512 + patches, 3)),
+    }
+
+
+def hunyuan_video(config: Any, draw: Draw, frames: int, height: int, width: int) -> dict[str, Any]:
+    return {
+        "hidden_states": draw(1, config.in_channels, frames, height, width),
+        "encoder_hidden_states": draw(1, 256, config.text_embed_dim),
+        "encoder_attention_mask": _prompt_mask(1, 256),
+        "pooled_projections": draw(1, config.pooled_projection_dim),
+        "timestep": draw(1).fill_(500),
+        "guidance": draw(1).fill_(6000),
+    }
+
+
+def hunyuan_video_15(config: Any, draw: Draw, frames: int, height: int, width: int) -> dict[str, Any]:
+    """From text alone, which an image of zeros tells the model."""
+    return {
+        "hidden_states": draw(1, config.in_channels, frames, height, width),
+        "encoder_hidden_states": draw(1, 1000, config.text_embed_dim),
+        "encoder_attention_mask": _prompt_mask(1, 1000),
+        "encoder_hidden_states_2": draw(1, 256, config.text_embed_2_dim),
+        "encoder_attention_mask_2": _prompt_mask(1, 256),
+        "image_embeds": draw(1, 729, config.image_embed_dim).zero_(),
+        "timestep": draw(1).fill_(500),
+    }
+
+
+def _prompt_mask(batch: int, tokens: int) -> Tensor:
+    """Of integers, as a tokenizer makes it."""
+    return (torch.arange(tokens) < PROMPT_TOKENS).long().repeat(batch, 1)
+
+
 def _padded_captions(config: Any, draw: Draw, tokens: int) -> dict[str, Tensor]:
-    """With a tokenizer's mask of integers, which the model turns into a bias."""
+    """The model turns their mask into a bias."""
     return {
         "encoder_hidden_states": draw(2, tokens, config.caption_channels),
-        "encoder_attention_mask": (torch.arange(tokens) < PROMPT_TOKENS).long().repeat(2, 1),
+        "encoder_attention_mask": _prompt_mask(2, tokens),
     }

@@ -29,6 +29,7 @@ _MINIATURE = {
     "num_mmdit_layers": 1,
     "num_single_dit_layers": 1,
     "approximator_hidden_dim": 32,
+    "num_refiner_layers": 1,
 }
 _MINIATURE_UNET = {
     "block_out_channels": (32, 128),
@@ -59,6 +60,10 @@ def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
         torch.set_default_dtype(before)
 
 
+def stack_samples(model: Any, inputs: Any, output: Any) -> tuple[torch.Tensor]:
+    return (torch.stack(output[0]),)
+
+
 @dataclass(frozen=True)
 class Denoiser:
     model_class: str
@@ -69,6 +74,7 @@ class Denoiser:
     miniature_config: dict[str, Any] = field(default_factory=dict)  # settings that must match the narrower width
     # Too large for most cards. Its weights are drawn in their own dtype, and not in float32, which takes twice as much.
     large: bool = False
+    lists_samples: bool = False  # Its prediction is a list of tensors, which is stacked to be like the others'.
 
     def __str__(self) -> str:
         return self.description
@@ -84,6 +90,8 @@ class Denoiser:
         torch.manual_seed(0)
         with device, _default_dtype(dtype if self.large else torch.float32):
             model = getattr(diffusers, self.model_class)(**self.config)
+        if self.lists_samples:
+            model.register_forward_hook(stack_samples)
         return cast_as_loaded(model, dtype).eval().requires_grad_(False)
 
     def inputs(self, model: Any, device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
@@ -139,6 +147,14 @@ _FLUX = Denoiser(
     model_inputs.flux,
     (128, 128),
     "Flux.1, 1024 x 1024, 12 of 57 layers",
+)
+_LTX2 = Denoiser(
+    "LTX2VideoTransformer3DModel",
+    {"num_layers": 4, "rope_type": "split"},
+    model_inputs.ltx2,
+    (16, 16, 24),
+    "LTX-2, 121 frames of 768 x 512 with audio, batch 2, 4 of 48 layers",
+    {"num_layers": 1, "cross_attention_dim": 256, "audio_num_attention_heads": 2, "audio_cross_attention_dim": 128},
 )
 
 MODELS = {
@@ -213,5 +229,51 @@ MODELS = {
         (21, 16, 22),
         "LTX-Video, 161 frames of 704 x 512, batch 2, padded prompt, 6 of 28 layers",
         {"cross_attention_dim": 128},
+    ),
+    "ltx2": _LTX2,
+    "ltx2-interleaved": replace(
+        _LTX2,
+        config=_LTX2.config | {"rope_type": "interleaved"},
+        description="LTX-2 with interleaved rope, 121 frames of 768 x 512 with audio, batch 2, 4 of 48 layers",
+    ),
+    "z-image": Denoiser(
+        "ZImageTransformer2DModel",
+        {"n_layers": 6},
+        model_inputs.z_image,
+        (128, 128),
+        "Z-Image, 1024 x 1024, 6 of 30 layers",
+        {"dim": 256, "n_heads": 2, "n_kv_heads": 2, "n_layers": 1, "n_refiner_layers": 1, "cap_feat_dim": 32},
+        lists_samples=True,
+    ),
+    "krea2": Denoiser(
+        "Krea2Transformer2DModel",
+        {"num_layers": 4},
+        model_inputs.krea2,
+        (128, 128),
+        "Krea 2, 1024 x 1024, padded prompt, 4 of 28 layers",
+        {
+            "num_key_value_heads": 1,
+            "intermediate_size": 32,
+            "num_text_layers": 2,
+            "text_hidden_dim": 128,
+            "text_num_attention_heads": 1,
+            "text_num_key_value_heads": 1,
+            "text_intermediate_size": 32,
+        },
+    ),
+    "hunyuan-video": Denoiser(
+        "HunyuanVideoTransformer3DModel",
+        {"num_layers": 1, "num_single_layers": 2},
+        model_inputs.hunyuan_video,
+        (16, 60, 106),
+        "HunyuanVideo, 61 frames of 848 x 480, padded prompt, 3 of 60 layers",
+    ),
+    "hunyuan-video-1.5": Denoiser(
+        "HunyuanVideo15Transformer3DModel",
+        {"num_layers": 3},
+        model_inputs.hunyuan_video_15,
+        (16, 30, 53),
+        "HunyuanVideo 1.5, 61 frames of 848 x 480, padded prompt, 3 of 54 layers",
+        {"num_layers": 1, "text_embed_2_dim": 32, "image_embed_dim": 32},
     ),
 }

@@ -17,7 +17,9 @@ from tests.pipelines import predict, sharpen
 from tests.processors.fused.models import FAMILIES, denoiser
 
 FUSED = (*FAMILIES, "flux2-single")
-PROCESSORS = (*FUSED, "twin-sdpa", "twin-dispatcher")
+# These take only steps that the others take too, and a sweep over every layer costs seconds for each.
+_ALIKE = ("z-image", "ltx2-gated", "hunyuan-video")
+PROCESSORS = (*(name for name in FUSED if name not in _ALIKE), "twin-sdpa", "twin-dispatcher")
 LAYERS = (*PROCESSORS, "twin-module")
 every_layer = pytest.mark.parametrize("name", LAYERS)
 either_order = pytest.mark.parametrize("order", ["before patch", "after patch"])
@@ -83,7 +85,7 @@ def _captured(name, device):
     predict(model, inputs)
     for hook in hooks:
         hook.remove()
-    attn, args, kwargs = calls[-1 if name == "flux2-single" else 0]
+    attn, args, kwargs = calls[-1 if name in ("flux2-single", "krea2") else 0]
     args, kwargs = tree_map_only(torch.Tensor, torch.clone, (args, kwargs))
     if name == "twin-sdpa":
         attn.fuse_projections()

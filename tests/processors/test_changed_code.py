@@ -16,7 +16,9 @@ from diffusers.models.transformers import (
     transformer_bria,
     transformer_flux,
     transformer_flux2,
+    transformer_krea2,
     transformer_ltx,
+    transformer_ltx2,
     transformer_qwenimage,
 )
 from diffusers.models.transformers import transformer_wan as wan
@@ -111,6 +113,12 @@ HELPERS = [
     ("flux2-single", transformer_flux2.Flux2SwiGLU, "forward"),
     ("flux2-single", F, "silu"),
     ("ltx", transformer_ltx, "apply_rotary_emb"),
+    ("ltx2", transformer_ltx2, "apply_split_rotary_emb"),
+    ("ltx2-gated", transformer_ltx2, "apply_interleaved_rotary_emb"),
+    ("z-image", RMSNorm, "forward"),
+    ("krea2", transformer_krea2.Krea2RMSNorm, "forward"),
+    ("hunyuan-video", embeddings, "apply_rotary_emb"),
+    ("hunyuan-video-1.5", embeddings, "apply_rotary_emb"),
     ("auraflow", FP32LayerNorm, "forward"),
     ("twin-dispatcher", transformer_bria, "apply_rotary_emb"),
     ("twin-dispatcher", transformer_bria, "dispatch_attention_fn"),
@@ -154,7 +162,7 @@ def test_a_replaced_norm_class_that_only_another_family_stands_in_for_keeps_a_la
 
 
 @pytest.mark.parametrize("where", ["class", "layer"])
-@pytest.mark.parametrize("name", ["sd", "ltx"])
+@pytest.mark.parametrize("name", ["sd", "ltx", "ltx2"])
 def test_a_replaced_way_of_preparing_masks_runs(name, where, monkeypatch):
     stock, ours = pair(name)
     mask = torch.randn(2, 1, stock.tokens.shape[1])

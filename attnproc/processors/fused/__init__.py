@@ -3,7 +3,22 @@
 from collections.abc import Iterator
 from importlib import import_module
 
-_FAMILIES = ("unet", "sd3", "flux", "cogvideox", "wan", "qwen_image", "flux2", "ltx", "auraflow")
+_FAMILIES = (
+    "unet",
+    "sd3",
+    "flux",
+    "cogvideox",
+    "wan",
+    "qwen_image",
+    "flux2",
+    "ltx",
+    "ltx2",
+    "auraflow",
+    "z_image",
+    "krea2",
+    "hunyuan_video",
+    "hunyuan_video15",
+)
 
 
 def _fused_classes() -> Iterator[type]:

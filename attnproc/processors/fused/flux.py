@@ -7,7 +7,7 @@ from diffusers.models.transformers.transformer_flux import FluxAttention, FluxAt
 from torch import Tensor
 
 from attnproc.processors.examples import DIM, HEADS, IMAGE, TEXT, WIDTH, keep, pack, rope_tables, tokens
-from attnproc.processors.fused.parts import JOINT_NORMS, NORM_CODE, QK_NORMS, read_norms, read_rope
+from attnproc.processors.fused.parts import JOINT_NORMS, NORM_CODE, QK_NORMS, is_sdpa_mask, read_norms, read_rope
 from attnproc.processors.fused.steps import Layer, attend_alone, attend_jointly, project_out
 from attnproc.settings import Settings
 from attnproc_kernels.prologue import Rope
@@ -66,7 +66,7 @@ def double_block_examples(layer_class: type) -> Iterator[tuple[Any, ...]]:
 
 
 def is_usual(mask: Tensor | None, tables: Any) -> bool:
-    return tables is not None and (mask is None or mask.dim() == 4)
+    return tables is not None and is_sdpa_mask(mask)
 
 
 PROCESSORS = (FluxProcessor,)

@@ -8,9 +8,9 @@ from diffusers.models.transformers.transformer_ltx import LTXAttention, LTXVideo
 from torch import Tensor
 
 from attnproc.processors.examples import DIM, HEADS, IMAGE, TEXT, WIDTH, tokens
-from attnproc.processors.fused.operations import attend, prologue
+from attnproc.processors.fused.operations import attend
 from attnproc.processors.fused.parts import NORM_CODE, QK_NORMS, is_ready_mask, read_norms, read_rope
-from attnproc.processors.fused.steps import fold_scale, project_out
+from attnproc.processors.fused.steps import Layer, fold_scale, project_out, prologue_by_sample
 from attnproc.settings import Settings
 from attnproc_kernels.prologue import Norm, Rope, Stream
 
@@ -35,39 +35,49 @@ class LTXProcessor(LTXVideoAttnProcessor):
     ) -> Tensor:
         video, text, mask, tables = hidden_states, encoder_hidden_states, attention_mask, image_rotary_emb
         context = video if text is None else text
-        rope = None if tables is None or text is not None else _read_rope(tables, video, attn.inner_dim)
+        rope = None if tables is None or text is not None else read_wide_rope(tables, video, attn.inner_dim)
         if (
             (tables is not None and rope is None)
-            or not video.dim() == context.dim() == 3
-            or video.shape[0] != context.shape[0]
-            or not (mask is None or is_ready_mask(attn, LTXAttention, mask, context))
+            or not is_usual(attn, LTXAttention, video, context, mask)
             or (norms := read_norms(attn, QK_NORMS, video.device)) is None
         ):
             return super().__call__(attn, video, text, mask, tables)
 
-        settings = self.attnproc_settings.in_layer(attn)
-        q = attn.to_q(video)
-        q_norm, scale = fold_scale(q, norms[0], scale=(q.shape[2] // attn.heads) ** -0.5)
-        q = _norm_and_rotate(q, q_norm, rope, attn.heads, settings)
-        k = _norm_and_rotate(attn.to_k(context), norms[1], rope, attn.heads, settings)
-        v = torch.unflatten(attn.to_v(context), 2, (attn.heads, -1))
-        out = attend(q, k, v, settings, None if mask is None else mask[:, None], scale=scale)
-        del q, k, v
-        return project_out(attn, out.flatten(2))
+        layer = Layer(attn, self.attnproc_settings, norms, (attn.heads, -1))
+        return project_out(attn, attend_to(layer, video, context, mask, rope, rope).flatten(2))
 
 
-def _read_rope(tables: tuple[Tensor, Tensor], video: Tensor, width: int) -> Rope | None:
-    """With a row for each token of each sample."""
-    if any(table.shape != (*video.shape[:2], width) for table in tables):
+def is_usual(attn: Any, layer_class: type, x: Tensor, context: Tensor, mask: Tensor | None) -> bool:
+    if not x.dim() == context.dim() == 3 or x.shape[0] != context.shape[0]:
+        return False
+    return mask is None or is_ready_mask(attn, layer_class, mask, context)
+
+
+def read_wide_rope(tables: tuple[Tensor, Tensor], x: Tensor, width: int) -> Rope | None:
+    """From tables [batch, tokens, width], with a row for each token of each sample."""
+    if any(table.shape != (*x.shape[:2], width) for table in tables):
         return None
-    return read_rope([table.flatten(0, 1) for table in tables], video.shape[0] * video.shape[1], video.device)
+    return read_rope([table.flatten(0, 1) for table in tables], x.shape[0] * x.shape[1], x.device)
 
 
-def _norm_and_rotate(x: Tensor, norm: Norm, rope: Rope | None, heads: int, settings: Settings) -> Tensor:
-    """The prologue shares its tables among samples and heads, so it is given one long sample with one wide head."""
-    batch, length, width = x.shape
-    out = prologue(Stream(x.reshape(1, batch * length, 1, width), norm, rope), settings=settings)
-    return out.reshape(batch, length, heads, width // heads)
+def attend_to(
+    layer: Layer, x: Tensor, context: Tensor, mask: Tensor | None, q_rope: Rope | None, k_rope: Rope | None
+) -> Tensor:
+    """The attention of x over the context, as [batch, tokens, heads, dim]."""
+    attn, settings = layer.attn, layer.settings.in_layer(layer.attn)
+    q = attn.to_q(x)
+    q_norm, scale = fold_scale(q, layer.norms[0], scale=(q.shape[2] // attn.heads) ** -0.5)
+    q = _norm_and_rotate(layer, q, q_norm, q_rope)
+    k = _norm_and_rotate(layer, attn.to_k(context), layer.norms[1], k_rope)
+    v = torch.unflatten(attn.to_v(context), 2, layer.head_shape)
+    return attend(q, k, v, settings, None if mask is None else mask[:, None], scale=scale)
+
+
+def _norm_and_rotate(layer: Layer, x: Tensor, norm: Norm, rope: Rope | None) -> Tensor:
+    """Only split tables have heads. The prologue shares others among its heads, so it is given one wide head."""
+    heads = rope.cos.shape[1] if rope is not None and rope.split else 1
+    out = prologue_by_sample(Stream(torch.unflatten(x, 2, (heads, -1)), norm, rope), settings=layer.settings)
+    return torch.unflatten(out.flatten(2), 2, layer.head_shape)
 
 
 PROCESSORS = (LTXProcessor,)

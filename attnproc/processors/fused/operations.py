@@ -4,13 +4,14 @@ A projection can turn a plain tensor into a DTensor or another subclass. It is t
 instead, so the rest of the layer runs on torch's own operators.
 """
 
+import torch
 from torch import Tensor
 
 from attnproc.ops.attention import function as attention
 from attnproc.ops.prologue import function as fused_prologue
 from attnproc.ops.prologue import reference
 from attnproc.runtime import torch_private
-from attnproc.runtime.interception import must_reach_torch
+from attnproc.runtime.interception import is_plain, must_reach_torch
 from attnproc.settings import Settings
 from attnproc_kernels.prologue import Stream
 
@@ -26,5 +27,16 @@ def attend(
 ) -> Tensor:
     if not must_reach_torch(q, k, v, mask):
         return attention.attend(q, k, v, settings, mask, False, scale)
+    if (group := q.shape[2] // k.shape[2]) > 1:  # Few of SDPA's kernels take grouped heads beside a mask.
+        k, v = k.repeat_interleave(group, 2), v.repeat_interleave(group, 2)
     q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
     return torch_private.sdpa(q, k, v, mask, scale=scale).transpose(1, 2)
+
+
+def sigmoid_gate(x: Tensor, logits: Tensor) -> Tensor:
+    """x * sigmoid(logits)."""
+    if x.requires_grad or logits.requires_grad or torch_private.may_have_tangents() or not is_plain(x, logits):
+        return x * logits.sigmoid()
+    # The sigmoid is the derivative of softplus, so this is the same product in one pass over memory and not two.
+    # Above the threshold it takes the sigmoid for 1, as float32 does.
+    return torch.ops.aten.softplus_backward.default(x, logits, beta=1, threshold=20)

@@ -41,22 +41,27 @@ def read_norms(
             return None
         shape = module.dim if type(module) is RMSNorm else module.normalized_shape
         weight, bias = module.weight, None if type(module) is nn.RMSNorm else module.bias
-        if len(shape) != 1 or not (_is_readable(weight, device) and _is_readable(bias, device)):
+        if len(shape) != 1 or not (is_readable(weight, device) and is_readable(bias, device)):
             return None
-        norms.append(Norm(kind, module.eps, across_heads, _computable(weight), _computable(bias)))
+        norms.append(Norm(kind, module.eps, across_heads, computable(weight), computable(bias)))
     return norms
 
 
-def _is_readable(parameter: Tensor | None, device: torch.device) -> bool:
+def is_readable(parameter: Tensor | None, device: torch.device) -> bool:
     """Offloaded parameters are elsewhere, and sharded or quantised ones are subclasses."""
     if parameter is None:
         return True
     return (type(parameter) in PLAIN_TYPES or torch_private.is_fake(parameter)) and parameter.device == device
 
 
-def _computable(parameter: Tensor | None) -> Tensor | None:
+def computable(parameter: Tensor | None) -> Tensor | None:
     """float8 only stores. Under autocast the stock norm widens it too."""
     return parameter.float() if parameter is not None and parameter.itemsize == 1 else parameter
+
+
+def is_sdpa_mask(mask: Tensor | None) -> bool:
+    """Whether diffusers' dispatcher would pass it on as it is, with the meaning that our attention gives it."""
+    return mask is None or mask.dim() == 4
 
 
 def is_ready_mask(attn: Any, layer_class: type, mask: Tensor, keys: Tensor) -> bool:
@@ -69,9 +74,19 @@ def is_ready_mask(attn: Any, layer_class: type, mask: Tensor, keys: Tensor) -> b
     return mask.dim() == keys.dim() == 3 and mask.shape[0] == keys.shape[0] and mask.shape[2] == keys.shape[1]
 
 
-def read_rope(tables: Any, rows: int, device: torch.device, pairwise: bool = False) -> Rope | None:
+def read_rope(tables: Any, rows: int, device: torch.device, pairwise: bool = False, split: bool = False) -> Rope | None:
     """A constant (cos, sin) pair with one row a token."""
     cos, sin = tables
-    if cos.dim() != 2 or cos.shape[0] != rows or cos.shape != sin.shape or cos.requires_grad or sin.requires_grad:
+    if cos.dim() != (3 if split else 2) or cos.shape[0] != rows or cos.shape != sin.shape:
         return None
-    return Rope(cos.to(device), sin.to(device), pairwise)
+    if cos.requires_grad or sin.requires_grad:
+        return None
+    return Rope(cos.to(device), sin.to(device), pairwise, split)
+
+
+def read_complex_rope(turns: Tensor, rows: int, device: torch.device) -> Rope | None:
+    """A constant table of complex numbers with one row a token."""
+    if not turns.is_complex():
+        return None
+    table = torch.view_as_real(turns.resolve_conj()).flatten(-2)
+    return read_rope((table, table), rows, device, pairwise=True)

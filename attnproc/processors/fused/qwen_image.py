@@ -10,10 +10,9 @@ from diffusers.models.transformers.transformer_qwenimage import QwenDoubleStream
 from torch import Tensor
 
 from attnproc.processors.examples import DIM, HEADS, IMAGE, TEXT, WIDTH, keep, tokens
-from attnproc.processors.fused.parts import JOINT_NORMS, NORM_CODE, read_norms, read_rope
+from attnproc.processors.fused.parts import JOINT_NORMS, NORM_CODE, read_complex_rope, read_norms
 from attnproc.processors.fused.steps import Layer, attend_jointly, project_out
 from attnproc.settings import Settings
-from attnproc_kernels.prologue import Rope
 
 
 class QwenImageProcessor(QwenDoubleStreamAttnProcessor2_0):
@@ -44,8 +43,8 @@ class QwenImageProcessor(QwenDoubleStreamAttnProcessor2_0):
             or attention_mask is not None
             or not (text_mask is None or text_mask.dtype == torch.bool)
             or (norms := read_norms(attn, JOINT_NORMS, image.device)) is None
-            or (image_rope := _read_rope(image_rotary_emb[0], image)) is None
-            or (text_rope := _read_rope(image_rotary_emb[1], text)) is None
+            or (image_rope := read_complex_rope(image_rotary_emb[0], image.shape[1], image.device)) is None
+            or (text_rope := read_complex_rope(image_rotary_emb[1], text.shape[1], text.device)) is None
         ):
             return super().__call__(attn, image, text, text_mask, attention_mask, image_rotary_emb)
 
@@ -53,13 +52,6 @@ class QwenImageProcessor(QwenDoubleStreamAttnProcessor2_0):
         layer = Layer(attn, self.attnproc_settings, norms, (-1, attn.inner_dim // attn.heads))
         text, image = attend_jointly(layer, text, image, text_rope, image_rope, mask)
         return project_out(attn, image), attn.to_add_out(text)
-
-
-def _read_rope(turns: Tensor, tokens: Tensor) -> Rope | None:
-    if not turns.is_complex():
-        return None
-    table = torch.view_as_real(turns.resolve_conj()).flatten(-2)
-    return read_rope((table, table), tokens.shape[1], tokens.device, pairwise=True)
 
 
 PROCESSORS = (QwenImageProcessor,)

@@ -10,12 +10,16 @@ import torch
 import torch.nn.functional as F
 
 import attnproc
+from attnproc.cli.models import stack_samples
 from attnproc.processors.fused import FUSED
 from tests import pipelines
 from tests.conftest import ARCHITECTURE
 from tests.pipelines import HEADS, TEXT_TOKENS, TEXT_WIDTH
 
 NEWER = ("wan", "qwen-image", "flux2", "ltx", "auraflow")
+# "ltx2" has the split rotation. "ltx2-gated" has the interleaved one, gates, and the processor that can be perturbed.
+NEWEST = ("z-image", "ltx2", "ltx2-gated", "krea2", "hunyuan-video", "hunyuan-video-1.5")
+NEWER += NEWEST
 NAMES = (*pipelines.NAMES, *NEWER, "chroma")  # Chroma has Flux's processor.
 FAMILIES = (*pipelines.FAMILIES, *NEWER)
 PROJECTIONS = ["to_q", "to_k", "to_v", "to_out.0", "add_q_proj", "add_k_proj", "add_v_proj", "to_add_out"]
@@ -58,6 +62,57 @@ def denoiser(name, *, head_dim=16, batch=2, size=4, device="cpu", dtype=torch.fl
         sizes = {"joint_attention_dim": TEXT_WIDTH, "caption_projection_dim": width, "pos_embed_max_size": size * size}
         model = diffusers.AuraFlowTransformer2DModel(**common, **sizes, num_mmdit_layers=1, num_single_dit_layers=1)
         inputs["hidden_states"] = random(4, 2 * size, 2 * size)
+    elif name == "z-image":
+        sizes = {"dim": width, "n_heads": HEADS, "n_kv_heads": HEADS, "cap_feat_dim": TEXT_WIDTH, "axes_dims": axes}
+        model = diffusers.ZImageTransformer2DModel(
+            **sizes, in_channels=4, n_layers=1, n_refiner_layers=1, axes_lens=(128, 32, 32)
+        )
+        torch.nn.init.normal_(model.x_pad_token), torch.nn.init.normal_(model.cap_pad_token)
+        model.register_forward_hook(stack_samples)
+        # Captions are padded to multiples of 32, so these differ in their masks and in the image's positions.
+        captions = [text[: 7 + 33 * sample] for sample, text in enumerate(random(33 * batch, TEXT_WIDTH))]
+        inputs = {"x": list(random(4, 1, 2 * size, 2 * size)), "t": inputs["timestep"], "cap_feats": captions}
+    elif name.startswith("ltx2"):
+        sizes = {"out_channels": 4, "cross_attention_dim": width, "caption_channels": TEXT_WIDTH, "rope_type": "split"}
+        audio = {"in_channels": 4, "out_channels": 4, "num_attention_heads": HEADS, "attention_head_dim": head_dim // 2}
+        sizes |= {f"audio_{key}": value for key, value in (audio | {"cross_attention_dim": width // 2}).items()}
+        if name == "ltx2-gated":
+            sizes |= {"rope_type": "interleaved", "gated_attn": True, "audio_gated_attn": True, "perturbed_attn": True}
+        model = diffusers.LTX2VideoTransformer3DModel(**common | {"num_layers": 1}, **sizes)
+        model.register_forward_hook(_join_video_and_audio)
+        inputs["audio_hidden_states"] = random(5, 4)
+        inputs["audio_encoder_hidden_states"] = random(TEXT_TOKENS, TEXT_WIDTH)
+        inputs["encoder_attention_mask"] = inputs["audio_encoder_attention_mask"] = prompt_mask
+        inputs["video_coords"] = 20 * torch.rand(batch, 3, size * size).to(device)
+        inputs["audio_coords"] = 20 * torch.rand(batch, 1, 5).to(device)
+    elif name == "krea2":
+        sizes = {"num_attention_heads": 2 * HEADS, "num_key_value_heads": HEADS, "num_layers": 1}
+        sizes |= {"intermediate_size": 16, "timestep_embed_dim": 8, "axes_dims_rope": axes}
+        text = {"hidden_dim": width, "num_attention_heads": HEADS, "num_key_value_heads": HEADS, "intermediate_size": 8}
+        sizes |= {f"text_{key}": value for key, value in text.items()}
+        blocks = {"num_text_layers": 3, "num_layerwise_text_blocks": 1, "num_refiner_text_blocks": 1}
+        model = diffusers.Krea2Transformer2DModel(**common | sizes, **blocks)
+        inputs["encoder_hidden_states"] = random(TEXT_TOKENS, 3, width)
+        inputs["encoder_attention_mask"] = prompt_mask
+        inputs["position_ids"] = torch.randint(9, (TEXT_TOKENS + size * size, 3)).to(device)
+    elif name.startswith("hunyuan-video"):
+        sizes = {"out_channels": 4, "text_embed_dim": TEXT_WIDTH, "rope_axes_dim": axes, "patch_size": 1}
+        sizes |= common | {"num_layers": 1, "num_refiner_layers": 0}  # The refiner has the UNets' processor.
+        inputs |= {"hidden_states": random(4, 2, size, size // 2), "encoder_attention_mask": prompt_mask.long()}
+        inputs["timestep"] = inputs["timestep"].to(dtype)
+        if name == "hunyuan-video":
+            model = diffusers.HunyuanVideoTransformer3DModel(
+                **sizes, num_single_layers=1, pooled_projection_dim=8, guidance_embeds=False
+            )
+            inputs["pooled_projections"] = random(8)
+        else:
+            model = diffusers.HunyuanVideo15Transformer3DModel(
+                **sizes | {"num_layers": 2}, text_embed_2_dim=8, image_embed_dim=8
+            )
+            # Its projection is 2,048 wide whatever the model's size, and would take most of a test's time.
+            model.context_embedder_2 = torch.nn.Linear(8, width)
+            inputs |= {"encoder_hidden_states_2": random(TEXT_TOKENS, 8), "encoder_attention_mask_2": prompt_mask}
+            inputs["image_embeds"] = random(3, 8)
     elif name == "chroma":
         sizes = {"joint_attention_dim": TEXT_WIDTH, "axes_dims_rope": axes, "num_single_layers": 1}
         approximator = {"approximator_num_channels": 8, "approximator_hidden_dim": 8, "approximator_layers": 1}
@@ -74,6 +129,10 @@ def denoiser(name, *, head_dim=16, batch=2, size=4, device="cpu", dtype=torch.fl
         inputs["img_ids"] = torch.randint(9, (size * size, 4)).to(device)
         inputs["txt_ids"] = torch.randint(9, (TEXT_TOKENS, 4)).to(device)
     return pipelines.cast(pipelines.sharpen(model), device, dtype), inputs
+
+
+def _join_video_and_audio(model, inputs, output):
+    return (torch.cat(output, 1),)
 
 
 def real_head_dim(name):

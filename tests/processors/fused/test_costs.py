@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 import torch
 from torch.profiler import ProfilerActivity, profile, record_function
+from torch.utils._pytree import tree_leaves
 
 from attnproc.cli.bench.timing import Stopwatch
 from attnproc.cli.common import half_dtype
@@ -16,6 +17,7 @@ from attnproc_kernels.attention.problem import WORKSPACE
 from tests.pipelines import FAMILIES as MAIN_FAMILIES
 from tests.pipelines import predict
 from tests.processors.fused.models import FAMILIES, denoiser, patched, real_head_dim, with_lora
+from tests.processors.layers import pair
 
 COPIES = {"aten::copy_", "aten::clone", "aten::cat", "aten::_to_copy"}
 
@@ -45,7 +47,7 @@ def copies_before_output_projections(model, inputs):
 
 @pytest.mark.parametrize("trainable", [False, True], ids=["frozen", "trainable"])
 @pytest.mark.parametrize("batch", [1, 2])
-@pytest.mark.parametrize("name", [*MAIN_FAMILIES, "sd3", "qwen-image", "auraflow"])
+@pytest.mark.parametrize("name", [*MAIN_FAMILIES, "sd3", "qwen-image", "auraflow", "z-image", "hunyuan-video"])
 def test_nothing_is_copied_between_attention_and_the_output_projections(device, monkeypatch, name, batch, trainable):
     for module in (steps, unet):
         monkeypatch.setattr(module, "attend", record_function("attention")(attend))
@@ -82,6 +84,42 @@ def test_attention_reads_the_mask_that_the_model_gave_the_layer(device, monkeypa
         return {mask.untyped_storage().data_ptr() for mask in masks if mask is not None}
 
     assert storages(read) == storages(given) != set()
+
+
+def inputs_of_attention(monkeypatch, name, device):
+    """q, k, v and the mask of one layer's calls."""
+    ours, calls = pair(name, device, "chunked")[1], []
+
+    def recording(q, k, v, settings, mask, **options):
+        calls.append((q, k, v, mask))
+        return attend(q, k, v, settings, mask, **options)
+
+    monkeypatch.setattr(steps, "attend", recording)
+    ours()
+    return calls
+
+
+def test_grouped_heads_are_not_repeated(device, monkeypatch):
+    ((q, k, v, _),) = inputs_of_attention(monkeypatch, "krea2", device)
+    assert (q.shape[2], k.shape[2], v.shape[2]) == (4, 2, 2)
+
+
+def test_hunyuan_video_15_attends_under_a_key_mask(device, monkeypatch):
+    calls = inputs_of_attention(monkeypatch, "hunyuan-video-1.5", device)
+    assert calls and all(mask.shape == (2, 1, 1, k.shape[1]) and mask.dtype == torch.bool for _, k, _, mask in calls)
+
+
+@pytest.mark.parametrize("name", ["z-image", "ltx2", "ltx2-gated", "krea2"])
+@pytest.mark.usefixtures("without_gradients")
+def test_the_prologue_gets_projections_and_tables_that_were_not_copied(device, monkeypatch, name):
+    ours, streams, outputs = pair(name, device, "chunked")[1], [], []
+    for projection in ours.attn.to_q, ours.attn.to_k:
+        projection.register_forward_hook(lambda module, args, out: outputs.append(out))
+    monkeypatch.setattr(steps, "prologue", lambda stream, settings: streams.append(stream) or stream.x)
+    ours()
+    given = {x.data_ptr() for x in tree_leaves((outputs, ours.args, ours.kwargs)) if isinstance(x, torch.Tensor)}
+    read = [tensor for x, _, rope in streams for tensor in (x, rope.cos, rope.sin)]
+    assert len(read) == 6 and all(x.is_contiguous() and x.data_ptr() in given for x in read)
 
 
 def peak_bytes(step):

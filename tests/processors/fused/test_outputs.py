@@ -8,6 +8,7 @@ from diffusers.models.attention_processor import Attention
 from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from attnproc.processors.fused.operations import sigmoid_gate
 from tests.pipelines import TEXT_TOKENS, TEXT_WIDTH, no_sdpa, predict, sharpen
 from tests.processors.fused.models import (
     FAMILIES,
@@ -19,6 +20,7 @@ from tests.processors.fused.models import (
     twin_calls,
     without_fallbacks,
 )
+from tests.processors.layers import layer as captured
 
 pytestmark = without_fallbacks
 
@@ -167,6 +169,98 @@ def test_auraflow_tokens_in_a_grid_go_to_the_twin(device, image, text):
     layer = denoiser("auraflow", device=device)[0].joint_transformer_blocks[0].attn
     image, text = torch.randn(image, device=device), torch.randn(text, device=device)
     assert assert_stock_result(layer, lambda m: m(image, text))
+
+
+def assert_stock_result_of_call(attn, *arguments, **keywords):
+    """Whether the call was fused."""
+    return not assert_stock_result(attn, lambda m: m(*arguments, **keywords))
+
+
+def tables_of(shape, device):
+    return shape and ((angles := torch.randn(shape, device=device)).cos(), angles.sin())
+
+
+# The rotation, the shapes of the context and of the tables of the queries and the keys, beside tokens of [2, 5, 32].
+LTX2_CALLS = {
+    "tables with other heads than the layer's": ("split", (2, 7, 32), (2, 4, 5, 4), (2, 1, 7, 16), True),
+    "a context rotated like the queries": ("split", (2, 5, 32), (2, 2, 5, 8), None, True),
+    "tables for the keys alone": ("split", (2, 7, 32), None, (2, 2, 7, 8), True),
+    "split tables with no heads": ("split", None, (2, 5, 16), None, False),
+    "one angle a head": ("split", None, (2, 2, 5, 1), None, False),
+    "one key table for all samples": ("interleaved", (2, 7, 32), (2, 5, 32), (1, 7, 32), False),
+    "an unknown rotation": ("other", None, (2, 2, 5, 8), None, False),
+}
+
+
+@pytest.mark.parametrize("call", LTX2_CALLS)
+def test_ltx2_layer_calls(device, call):
+    attn = captured("ltx2", device).attn
+    attn.rope_type, context, *tables, fused = LTX2_CALLS[call]
+    tokens, context = (shape and torch.randn(shape, device=device) for shape in ((2, 5, 32), context))
+    assert assert_stock_result_of_call(attn, tokens, context, None, *(tables_of(x, device) for x in tables)) == fused
+
+
+@pytest.mark.parametrize(("kept", "all_perturbed"), [([1.0, 0.0], False), ([0.0, 0.0], None), (None, True)], ids=str)
+def test_ltx2_perturbed_calls_go_to_the_twin(device, kept, all_perturbed):
+    call = captured("ltx2-gated", device)
+    mask = kept and torch.tensor(kept, device=device)[:, None, None]
+    keywords = call.kwargs | {"perturbation_mask": mask, "all_perturbed": all_perturbed}
+    assert not assert_stock_result_of_call(call.attn, call.tokens, **keywords)
+
+
+# The shapes of the mask and of the complex table, beside tokens of [2, 5, 32].
+Z_IMAGE_CALLS = {
+    "one mask for all samples": ((1, 5), (2, 5, 8), True),
+    "a mask by query": ((2, 1, 5, 5), (2, 5, 8), True),
+    "a mask by head": ((2, 5, 5), (2, 5, 8), False),
+    "one table for all samples": (None, (1, 5, 8), False),
+    "no table": ((2, 5), None, False),
+}
+
+
+@pytest.mark.parametrize("call", Z_IMAGE_CALLS)
+def test_z_image_layer_calls(device, call):
+    *shapes, fused = Z_IMAGE_CALLS[call]
+    tokens, mask = (shape and torch.randn(shape, device=device) for shape in ((2, 5, 32), shapes[0]))
+    turns = shapes[1] and torch.complex(*tables_of(shapes[1], device))
+    assert assert_stock_result_of_call(captured("z-image", device).attn, tokens, None, mask, freqs_cis=turns) == fused
+
+
+@pytest.mark.parametrize("change", ["hook", "replaced forward", "no eps"])
+def test_a_changed_norm_of_krea2_is_called(device, change):
+    call = captured("krea2", device)
+    assert assert_stock_result(call, lambda m: m(), prepare=lambda m: NORM_CHANGES[change](m.attn.norm_k))
+
+
+def test_the_gate_is_rounded_once_and_saturates(device):
+    logits = torch.cat([torch.linspace(-30, 30, 601), torch.tensor([-6e4, -100, 100, 6e4, -torch.inf, torch.inf])])
+    x, logits = (100 * torch.randn_like(logits)).to(device, torch.float16), logits.to(device, torch.float16)
+    exact = x.double() * logits.double().sigmoid()
+    torch.testing.assert_close(sigmoid_gate(x, logits).double(), exact, rtol=1.01 * 2**-11, atol=2**-25)
+
+
+@pytest.mark.parametrize(
+    ("kept", "fused"),
+    [
+        ([[1, 0, 1], [0, 0, 0]], True),
+        ([[0.0, 2.0, 1.0]], True),
+        ([[1, 0, 1, 1, 0]], False),  # It reaches into the video.
+    ],
+    ids=["holes and no text", "floats", "longer than the text"],
+)
+def test_hunyuan_video_15_gives_its_padding_what_stock_does(device, kept, fused):
+    attn, mask = captured("hunyuan-video-1.5", device).attn, torch.tensor(kept, device=device)
+    video, text = (torch.randn(len(mask), length, 32, device=device) for length in (5, 3))
+    assert assert_stock_result_of_call(attn, video, text, mask, image_rotary_emb=tables_of((5, 16), device)) == fused
+
+
+@pytest.mark.parametrize("blocks", ["transformer_blocks", "single_transformer_blocks"])
+@pytest.mark.parametrize("shape", [None, (2, 1, 8, 8), (2, 8)], ids=str)
+def test_hunyuan_video_masks(device, blocks, shape):
+    attn = getattr(denoiser("hunyuan-video", device=device)[0], blocks)[0].attn
+    video, text, mask = (size and torch.randn(size, device=device) for size in ((2, 5, 32), (2, 3, 32), shape))
+    fused = assert_stock_result_of_call(attn, video, text, mask, image_rotary_emb=tables_of((5, 16), device))
+    assert fused == (shape != (2, 8))
 
 
 class Doubled(nn.RMSNorm):

@@ -13,6 +13,7 @@ from tests.pipelines import FAMILIES as MAIN_FAMILIES
 from tests.pipelines import no_sdpa, predict
 from tests.processors.fused.models import (
     FAMILIES,
+    NEWEST,
     assert_same,
     denoiser,
     gradients,
@@ -21,6 +22,7 @@ from tests.processors.fused.models import (
     with_lora,
     without_fallbacks,
 )
+from tests.processors.layers import pair
 
 pytestmark = without_fallbacks
 
@@ -57,6 +59,21 @@ def test_compiled_blocks_keep_every_gradient(device, name):
     torch.compiler.reset()
     (ours.blocks if name == "wan" else ours.transformer_blocks)[0].compile(fullgraph=True, backend="aot_eager")
     assert_same(gradients(ours, inputs), gradients(stock, inputs))
+
+
+@pytest.mark.parametrize("name", NEWEST)
+def test_compiled_layers_keep_every_gradient(device, name):
+    stock, ours = pair(name, device)
+    torch.compiler.reset()
+    ours.compile(fullgraph=True, backend="aot_eager")
+
+    def results(layer):
+        (out := layer()).sin().sum().backward()
+        return {"output": out} | {key: parameter.grad for key, parameter in layer.named_parameters()}
+
+    with no_sdpa():
+        found = results(ours)
+    assert_same(found, results(stock))
 
 
 def stock_gradients(model, inputs, **options):
