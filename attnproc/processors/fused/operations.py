@@ -35,8 +35,9 @@ def attend(
 
 def sigmoid_gate(x: Tensor, logits: Tensor) -> Tensor:
     """x * sigmoid(logits)."""
-    if x.requires_grad or logits.requires_grad or torch_private.may_have_tangents() or not is_plain(x, logits):
+    differentiating = x.requires_grad or logits.requires_grad or torch_private.may_have_tangents()
+    if differentiating or not is_plain(x, logits) or not (x.is_cuda or x.is_cpu):
         return x * logits.sigmoid()
     # The sigmoid is the derivative of softplus, so this is the same product in one pass over memory and not two.
-    # Above the threshold it takes the sigmoid for 1, as float32 does.
+    # These two devices compute it in float32, where exp(20) is finite and the sigmoid of more than 20 is 1.
     return torch.ops.aten.softplus_backward.default(x, logits, beta=1, threshold=20)
