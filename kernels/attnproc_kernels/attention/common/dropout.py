@@ -12,7 +12,9 @@ from attnproc_kernels.attention.problem import GENERATOR
 
 _BLOCK_BITS, _MIXERS, _QUERY_STEP, _KEY_STEP = map(tl.constexpr, GENERATOR)
 # Given a `where`, the compiler packs the answers into a word, selects after rounding, and so doubles the instructions.
-_SELECT = tl.constexpr("{ .reg .pred kept; setp.gt.s32 kept, $2, $3; selp.f32 $0, $1, 0f00000000, kept; }")
+_TEST = "{ .reg .pred kept; setp.gt.s32 kept, $1, $2; "
+_ZERO = tl.constexpr(_TEST + "selp.f32 $0, $3, 0f00000000, kept; }")
+_NEGATE = tl.constexpr(_TEST + ".reg .f32 less; neg.f32 less, $3; selp.f32 $0, $3, less, kept; }")
 
 
 @triton.constexpr_function
@@ -37,23 +39,28 @@ def _words(seed, counters, offsets, STEP: tl.constexpr):
 
 
 @triton.jit
-def apply(p, seed, tile, key, query_offsets, key_offsets, params, C: tl.constexpr):
-    """dropout(P), but for its scale. `seed` is the value, and `tile` the `WorkTile` of the queries."""
+def apply(p, seed, tile, key, query_offsets, key_offsets, params, C: tl.constexpr, NEGATE: tl.constexpr = False):
+    """Zero what is dropped, or NEGATE it. `seed` is the value, and `tile` the `WorkTile` of the queries."""
     m_block, n_block = tl.cast(tile.first, tl.int32) >> _BLOCK_BITS, tl.cast(key, tl.int32) >> _BLOCK_BITS
     m_block = row_offsets(tile.batch, tile.head, m_block, params).to(tl.int32)
     of_queries = _words(seed, m_block + (query_offsets >> _BLOCK_BITS), query_offsets, _QUERY_STEP)
     of_keys = _words(seed, ~(n_block + (key_offsets >> _BLOCK_BITS)), key_offsets, _KEY_STEP)
     draws, threshold = of_queries * of_keys, params.dropout.threshold
     if C.ptx:
-        return tl.inline_asm_elementwise(_SELECT, "=f,f,r,r", [p, draws, threshold], tl.float32, True, 1)
+        CODE: tl.constexpr = _NEGATE if NEGATE else _ZERO
+        return tl.inline_asm_elementwise(CODE, "=f,r,r,f", [draws, threshold, p], tl.float32, True, 1)
     else:
-        return tl.where(draws > threshold, p, 0.0)
+        return tl.where(draws > threshold, p, -p if NEGATE else 0.0)
 
 
 @triton.jit
-def ds_of(p, kept_p, dp, less_delta, params):
-    """P * (dropout(dP) - delta), given what `apply` made of P."""
-    return tl.fma(kept_p, dp * params.dropout.scale, p * less_delta)
+def p_and_ds(signed_p, dp, less_delta, params):
+    """(dropout(P) but for its scale, dS), from a P that is negated where it is dropped.
+
+    In the sign the mask takes no registers, and so can be drawn while dP is still being made.
+    """
+    kept = tl.maximum(signed_p, 0.0, tl.PropagateNan.ALL)
+    return kept, tl.fma(kept, dp * params.dropout.scale, tl.abs(signed_p) * less_delta)
 
 
 @triton.jit

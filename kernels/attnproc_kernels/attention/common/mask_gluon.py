@@ -37,10 +37,17 @@ def apply_in_place(scores, mask, tile, key, params, C: gl.constexpr, TRANSPOSED:
 
 
 @gluon.jit
-def apply_dropout(p, seed, tile, key, params, C: gl.constexpr, TRANSPOSED: gl.constexpr = False):
-    QUERY_AXIS: gl.constexpr = 1 if TRANSPOSED else 0
+def apply_dropout(p, seed, tile, key, params, C: gl.constexpr):
     if C.dropout:
-        p = dropout.apply(p, seed, tile, key, _indices(0, p, QUERY_AXIS), _indices(0, p, 1 - QUERY_AXIS), params, C)
+        p = dropout.apply(p, seed, tile, key, _indices(0, p, 0), _indices(0, p, 1), params, C)
+    return p
+
+
+@gluon.jit
+def negate_dropped(p, seed, tile, key, params, C: gl.constexpr):
+    """For `dropout.p_and_ds`. P is transposed."""
+    if C.dropout:
+        p = dropout.apply(p, seed, tile, key, _indices(0, p, 1), _indices(0, p, 0), params, C, NEGATE=True)
     return p
 
 

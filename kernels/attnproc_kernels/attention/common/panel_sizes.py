@@ -116,7 +116,8 @@ def _candidates(params: Params, problem: Problem, grid: Grid, room: int) -> Iter
     whole_heads = [count // tiles_a_head for count in tiles] + [-(-all_heads >> halvings) for halvings in range(8)]
     sides = {(min(max(heads, 1), all_heads), params.keys) for heads in whole_heads}
     sharing = _heads_sharing_a_bias(params) if problem.mask_grad else 1
-    for heads, count in itertools.product((1, 2, 3, 4, 6, 8, 12, sharing), tiles):
+    # Under a causal mask many heads with few keys each make tiles of more even lengths.
+    for heads, count in itertools.product((1, 2, 3, 4, 6, 8, 12, sharing, *(16, 24, 32) * problem.causal), tiles):
         sides.add((min(heads, all_heads), min(max(count // heads * grid.tile_n // _GRAIN, 1) * _GRAIN, params.keys)))
 
     def fits(candidate: Params) -> bool:
@@ -136,19 +137,28 @@ def _candidates(params: Params, problem: Problem, grid: Grid, room: int) -> Iter
 
 def _cost(params: Params, problem: Problem, grid: Grid) -> float:
     group, needed, total = params.heads // params.kv_heads, Workspace.of(params, problem, grid), 0.0
+    # The shares of the panels that a causal mask cuts in half, and that are whole. The rest are empty.
+    halved = max(params.panel.keys / params.keys, params.panel.queries / params.queries) * problem.causal
+    whole = (1 - halved) / 2 if problem.causal else 1
+
+    def waves(programs: int, slots: int, held: int, streamed: int) -> float:
+        """In a halved panel the card runs empty for about half as long as the longest program takes."""
+        longest = (1 + min(held / streamed, 1)) / 2
+        return whole * math.ceil(programs / slots) + halved * max(longest, (programs / slots + longest) / 2)
+
     # Along each axis: (size, count) of the whole panels, and of the rest.
     cuts = [((side, end // side), (end % side, 1)) for side, end in zip(params.panel, _whole(params), strict=True)]
     for (heads, a), (keys, b), (queries, c) in itertools.product(*cuts):
         if not (heads and keys and queries):
             continue
-        waves = math.ceil(heads * math.ceil(keys / grid.tile_n) * params.splits / grid.slots)
-        streamed = waves * (group * queries / params.splits + _START_COST) + _START_COST
+        count = waves(heads * math.ceil(keys / grid.tile_n) * params.splits, grid.slots, keys, queries)
+        streamed = count * (group * queries / params.splits + _START_COST) + _START_COST
         main = streamed * grid.slots * grid.tile_n * 2 * (problem.dim + problem.v_dim)
         slots = 2 * grid.multiprocessors  # It takes two programs on each to keep the memory busy.
-        waves = math.ceil(heads * group * math.ceil(queries / _GRAIN) / slots)
-        dq = (waves * (keys + _START_COST) + _START_COST) * slots * _GRAIN * max(problem.dim, _MEMORY_COST)
+        count = waves(heads * group * math.ceil(queries / _GRAIN), slots, queries, keys)
+        dq = (count * (keys + _START_COST) + _START_COST) * slots * _GRAIN * max(problem.dim, _MEMORY_COST)
         carried = needed.dk_sums + needed.dv_sums + needed.dq_sums * queries / params.queries
         if needed.d_mask_sums:
             carried += needed.scores
-        total += a * b * c * (main + dq + 4 * carried * _MEMORY_COST)
+        total += a * b * c * (main + dq + 4 * (whole + halved) * carried * _MEMORY_COST)
     return total

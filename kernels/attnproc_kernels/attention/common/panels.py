@@ -27,6 +27,8 @@ GRAIN = tl.constexpr(128)
 """Panels start at its multiples, and it is a whole number of any kernel's tiles."""
 STRIP = tl.constexpr(64)
 """In 16 bits, a line of the cache. A family may order the scores of four such rows as it likes."""
+# Of `schedule`. Many of a panel's tiles may have nothing to do.
+_TILES_A_SECTION = tl.constexpr(2048)
 
 
 class Origin(NamedTuple):
@@ -65,12 +67,14 @@ class Sum(NamedTuple):
 
 
 @triton.jit
-def _locate(index, first_head, slots, heads, group, first_grain, length, TILE: tl.constexpr, LONGEST: tl.constexpr):
+def _locate(index, first_head, slots, heads, first_grain, length, TILE: tl.constexpr, LONGEST: tl.constexpr):
     """LONGEST is the end of a head at which the long tiles lie, "first" or "last". None if all are alike."""
     split, slot, first = locate(index, length, slots, TILE, tl.int32)
     if LONGEST is not None:
         per_head = tl.cdiv(length, TILE)
-        slot, rank = schedule.longest_first(index % (slots * per_head), slots, group, per_head)
+        slot, rank = schedule.longest_first(
+            index % (slots * per_head), slots, per_head, tl.cdiv(_TILES_A_SECTION, per_head)
+        )
         first = (rank if LONGEST == "last" else per_head - 1 - rank) * TILE
     batch, head = ((first_head + slot) // heads).to(tl.int64), ((first_head + slot) % heads).to(tl.int64)
     return PanelTile(batch, head, first_grain * GRAIN + first, slot, split)
@@ -80,7 +84,7 @@ def _locate(index, first_head, slots, heads, group, first_grain, length, TILE: t
 def locate_keys(index, origin, params, TILE: tl.constexpr, BANDED: tl.constexpr):
     LONGEST: tl.constexpr = "first" if BANDED else None
     panel = params.panel
-    return _locate(index, origin.kv_head, panel.kv_heads, params.kv_heads, 1, origin.keys, panel.keys, TILE, LONGEST)
+    return _locate(index, origin.kv_head, panel.kv_heads, params.kv_heads, origin.keys, panel.keys, TILE, LONGEST)
 
 
 @triton.jit
@@ -88,7 +92,7 @@ def locate_queries(index, origin, params, TILE: tl.constexpr, BANDED: tl.constex
     LONGEST: tl.constexpr = "last" if BANDED else None
     panel, group = params.panel, params.heads // params.kv_heads
     first_head, slots = origin.kv_head * group, panel.kv_heads * group
-    return _locate(index, first_head, slots, params.heads, group, origin.queries, panel.queries, TILE, LONGEST)
+    return _locate(index, first_head, slots, params.heads, origin.queries, panel.queries, TILE, LONGEST)
 
 
 @triton.jit

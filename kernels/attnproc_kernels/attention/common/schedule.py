@@ -21,12 +21,12 @@ _PROGRAM_COST, _COMBINING_COST = 96, 96
 
 
 @triton.jit
-def longest_first(index, heads, group, per_head):
+def longest_first(index, heads, per_head, per_section):
     """(the head of the `index`th tile, how many of that head's are shorter)
 
     Every other section before the last goes the other way, so that lengths never jump. `snake` relies on that.
     """
-    per_section, from_end = group * tl.cdiv(_TILES_A_SECTION, per_head), heads * per_head - 1 - index
+    from_end = heads * per_head - 1 - index
     section, within = from_end // (per_section * per_head), from_end % (per_section * per_head)
     first_head = section * per_section
     its_heads = tl.minimum(per_section, heads - first_head)
@@ -51,7 +51,8 @@ def tile_of_queries(index, params, C: tl.constexpr, INDEX_TYPE: tl.constexpr = t
     """The `index`th tile of a forward pass. Where a mask lets it skip keys, later queries are taken to see more."""
     if C.mask.uneven:
         per_head, group = tl.cdiv(params.queries, C.tile_m), params.heads // params.kv_heads
-        head, m_block = longest_first(index, params.batch * params.heads, group, per_head)
+        per_section = group * tl.cdiv(_TILES_A_SECTION, per_head)
+        head, m_block = longest_first(index, params.batch * params.heads, per_head, per_section)
         return WorkTile((head // params.heads).to(INDEX_TYPE), (head % params.heads).to(INDEX_TYPE), m_block * C.tile_m)
     else:
         return locate(index, params.queries, params.heads, C.tile_m, INDEX_TYPE)

@@ -162,11 +162,11 @@ def _p_and_ds(ctx, keys, queries, position, CONSUMER: gl.constexpr, C: gl.conste
     else:
         p = gl.exp2(gl.fma(scores, ctx.params.scale_log2, _term(ctx, stage, OFFSET, C)))
     pingpong_arrive(CONSUMER, C)
+    p = mask_gluon.negate_dropped(p, seed, queries, keys.tile.first, ctx.params, C)
     _await_ds(ctx, position - 1)  # Any later, and ptxas would leave half of dS undone across it, and spill.
     dp = warpgroup_mma_wait(0, deps=[pending_dp])
     if C.dropout:
-        kept = mask_gluon.apply_dropout(p, seed, queries, keys.tile.first, ctx.params, C, TRANSPOSED=True)
-        return kept, dropout.ds_of(p, kept, dp, _term(ctx, stage, LESS_DELTA, C), ctx.params)
+        return dropout.p_and_ds(p, dp, _term(ctx, stage, LESS_DELTA, C), ctx.params)
     else:
         return p, p * dp
 

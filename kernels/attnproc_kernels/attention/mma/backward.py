@@ -85,8 +85,8 @@ def _p_and_ds(keys, queries, mask, tile, step, WITHIN: gl.constexpr, params, C: 
         p = recompute_p(scores, _term(terms, 1, C), _term(terms, 2, C), params.scale_log2)
     less_delta, _ = gl.broadcast(_term(terms, 0, C), p)
     if C.dropout:
-        kept = mask_gluon.apply_dropout(p, keys.seed, subtile, keys.first, params, C, TRANSPOSED=True)
-        return kept, dropout.ds_of(p, kept, pieces.dot_all(keys.v, d_out, zeros(C.subtile, C), C), less_delta, params)
+        p = mask_gluon.negate_dropped(p, keys.seed, subtile, keys.first, params, C)
+        return dropout.p_and_ds(p, pieces.dot_all(keys.v, d_out, zeros(C.subtile, C), C), less_delta, params)
     else:
         # dS = P * (dP - delta). The tensor cores subtract for nothing, by starting their sums there.
         return p, p * pieces.dot_all(keys.v, d_out, less_delta, C)

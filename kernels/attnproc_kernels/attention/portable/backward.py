@@ -31,8 +31,8 @@ def _p_and_ds(p, dp, less_deltas, seed, tile, key, params, C: tl.constexpr):
     rows = row_offsets(tile.batch, tile.head, queries, params)
     less_delta = tl.load(less_deltas + rows, queries < params.queries, 0.0)[None, :]
     if C.dropout:
-        kept = dropout.apply(p, seed, tile, key, query_offsets, key_offsets, params, C)
-        return kept, dropout.ds_of(p, kept, dp, less_delta, params)
+        signed_p = dropout.apply(p, seed, tile, key, query_offsets, key_offsets, params, C, NEGATE=True)
+        return dropout.p_and_ds(signed_p, dp, less_delta, params)
     else:
         return p, p * (dp + less_delta)
 

@@ -125,7 +125,7 @@ def _candidates(kernel: Kernel, problem: Problem, card: Card, small: bool) -> It
             tile_n=tiles.held if holds_keys else tiles.streamed,
             held=tiles.held,
             streamed=tiles.streamed,
-            channels=v_held if kernel == "forward" else tiles.channels,
+            channels=v_held if kernel in ("forward", "split kv") else tiles.channels,
             widths=tuning.widths(problem.dim, tiles, problem.dtype),
             v_widths=tuning.widths(v_held, tiles, problem.dtype),
             ptx=on_nvidia,

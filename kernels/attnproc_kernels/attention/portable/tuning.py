@@ -137,7 +137,7 @@ def candidates(kernel: Kernel, problem: Problem, card: Card, small: bool) -> Ite
 def _preferred(kernel: Kernel, problem: Problem, card: Card, small: bool) -> Tiles:
     width = max(64, padded(problem.dim), padded(problem.v_dim))
     if card.target is None:
-        return _INTERPRETED._replace(held=_SMALLEST) if kernel == "split kv" else _INTERPRETED
+        return _INTERPRETED._replace(held=_SMALLEST, channels=0) if kernel == "split kv" else _INTERPRETED
     if kernel == "split kv":
         tiles = _SPLIT_KV[_SMALLEST if small else 64][width]
         return tiles._replace(streamed=tiles.streamed // 2, stages=2) if problem.dtype == torch.float32 else tiles
