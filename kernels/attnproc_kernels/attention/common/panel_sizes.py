@@ -45,7 +45,8 @@ class Workspace(NamedTuple):
     @classmethod
     def of(cls, params: Params, problem: Problem, grid: Grid) -> "Workspace":
         (kv_heads, keys, queries), group, bias = params.panel, params.heads // params.kv_heads, params.mask_shape
-        carried_queries = kv_heads * group * params.queries if keys < params.keys else 0
+        uncarried = min(keys, params.queries) * problem.causal
+        carried_queries = kv_heads * group * (params.queries - uncarried) if keys < params.keys else 0
         carried_keys = params.splits * kv_heads * keys if queries < params.queries or params.splits > 1 else 0
         scores = kv_heads * group * (keys + -keys % 4 if keys < _GRAIN else _rounded_up(keys)) * _rounded_up(queries)
         divides_a_sum = kv_heads % _heads_sharing_a_bias(params) or (bias.queries == 1 and queries < params.queries)
@@ -137,8 +138,10 @@ def _candidates(params: Params, problem: Problem, grid: Grid, room: int) -> Iter
 
 def _cost(params: Params, problem: Problem, grid: Grid) -> float:
     group, needed, total = params.heads // params.kv_heads, Workspace.of(params, problem, grid), 0.0
-    # The shares of the panels that a causal mask cuts in half, and that are whole. The rest are empty.
-    halved = max(params.panel.keys / params.keys, params.panel.queries / params.queries) * problem.causal
+    # The shares of the panels that the diagonal of a causal mask halves, and that are whole. The rest are empty.
+    across, down = params.keys / params.panel.keys, params.queries / params.panel.queries
+    corners = min(params.keys, params.queries) / math.lcm(params.panel.keys, params.panel.queries)
+    halved = min((across + down - max(corners, 1)) / (across * down), 1) * problem.causal
     whole = (1 - halved) / 2 if problem.causal else 1
 
     def waves(programs: int, slots: int, held: int, streamed: int) -> float:

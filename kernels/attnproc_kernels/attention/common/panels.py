@@ -6,7 +6,7 @@ chooses. Panels run one after another, the queries changing fastest, and each re
     ds           [the panel's query heads, its strips of queries, its keys, STRIP], so that a tile is contiguous
                  whichever side it streams. Tokens are padded to GRAIN. What lies outside the band may never be written
     dk_sums      as `split_q` lays them out. With dv_sums they carry dK and dV to the next panel of queries
-    dq_sums      [the panel's query heads, all queries, dim], which carry dQ to the next panel of keys
+    dq_sums      [the panel's query heads, the queries that see a second panel of keys, dim], which carry dQ to the next
     d_mask_sums  shaped as a broadcast bias, whose gradient they carry unless each of its sums lies in one panel
 
 A tile takes part only in the panels that its band reaches.
@@ -22,6 +22,7 @@ import triton.language as tl
 from attnproc_kernels.attention.common import schedule, split_q
 from attnproc_kernels.attention.common.block_range import key_blocks, query_blocks
 from attnproc_kernels.attention.common.indexing import locate
+from attnproc_kernels.attention.common.mask import queries_seeing
 
 GRAIN = tl.constexpr(128)
 """Panels start at its multiples, and it is a whole number of any kernel's tiles."""
@@ -172,7 +173,8 @@ def key_sum(result, sums, tile, KEYS: tl.constexpr, origin, params, DIM: tl.cons
 
 @triton.jit
 def query_sum(dq, sums, tile, QUERIES: tl.constexpr, origin, params, C: tl.constexpr):
-    sums += (tile.slot.to(tl.int64) * params.queries + tile.first) * C.dim
+    uncarried = queries_seeing(params.panel.keys, params, C)[0] // GRAIN * GRAIN
+    sums += (tile.slot.to(tl.int64) * (params.queries - uncarried) + (tile.first - uncarried)) * C.dim
     dq += ((tile.batch * params.queries + tile.first) * params.heads + tile.head) * C.dim
     _, is_first, is_last = _reach_of_queries(tile, QUERIES, origin, params, C)
     return Sum(sums, dq, params.heads, params.queries - tile.first, is_first, is_last)
