@@ -36,8 +36,16 @@ def _kernel_refusals(call: Call, max_dim: int) -> Iterator[str]:
         yield f"needs a head dim of at most {max_dim}, not {dim}"
 
 
+def _needs_no_tensor_cores(call: Call) -> bool:
+    """A step of decoding waits for memory. The products of float32 rely on how tensor cores round."""
+    problem, rows = call.problem, call.q_shape[1] * call.q_shape[2] // max(call.v_shape[2], 1)
+    return problem.few_queries and rows <= 16 and problem.dtype == torch.float16
+
+
 def _portable_refusals(call: Call) -> Iterator[str]:
-    if cards.architecture(call.device) == TURING and not triton_support.interpreting():
+    if cards.architecture(call.device) == TURING and not (
+        triton_support.interpreting() or _needs_no_tensor_cores(call)
+    ):
         yield "needs compute capability 8.0 (Ampere) or later to use the tensor cores, and this card has 7.5"
     yield from _kernel_refusals(call, MAX_DIM)
 
@@ -84,10 +92,11 @@ def _hopper_tiling(call: Call) -> tuple[Tiling]:
     return (hopper_tuning.choose_tiling(call.problem, call.q_shape, call.v_shape[1]),)
 
 
-def _portable_size(call: Call) -> tuple[bool]:
-    from attnproc_kernels.attention.portable.tuning import is_small
+def _portable_size(call: Call) -> tuple[int, ...]:
+    from attnproc_kernels.attention.portable.tuning import is_small, packed_rows
 
-    return (is_small(call.problem, call.q_shape, call.v_shape),)
+    small = is_small(call.problem, call.q_shape, call.v_shape)
+    return (small, packed_rows(call.q_shape, call.v_shape)) if call.problem.few_queries else (small,)
 
 
 class Entry(NamedTuple):

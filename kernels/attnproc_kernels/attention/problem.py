@@ -203,10 +203,10 @@ def _mask_vector(mask: Tensor | None) -> int:
 def _has_few_queries(q: Tensor, v: Tensor) -> bool:
     """Whether tiles of queries would be mostly padding, or would leave most of the card idle for long."""
     (batch, queries, heads, dim), (_, keys, _, v_dim) = q.shape, v.shape
-    if max(dim, v_dim) > 256:
-        return False
+    if queries <= DECODING_QUERIES:
+        return max(dim, v_dim) <= 256
     is_idle = 2 * batch * heads * math.ceil(queries / 64) <= SM90_MULTIPROCESSORS
-    return queries <= DECODING_QUERIES or (keys >= max(1024, 4 * queries) and (queries <= 32 or is_idle))
+    return max(dim, v_dim) <= 128 and keys >= max(1024, 4 * queries) and (queries <= 32 or is_idle)
 
 
 class Kernels(Protocol):

@@ -43,7 +43,8 @@ def count_tiles(shape: torch.Size, tile_m: int) -> int:
 def choose_tiling(problem: Problem, q_shape: torch.Size, keys: int) -> Tiling:
     if problem.biased:  # Online either way, so that short_kv gains only by padding less.
         return "short_kv" if keys <= _SMALL_CALL_KEYS and -keys % 128 >= 64 else "m128"
-    if keys <= _SHORT_KV_KEYS:
+    # A causal tile sees half of the keys on average. Beside a backward pass, the smaller kernel also starts sooner.
+    if keys <= _SHORT_KV_KEYS * (2 if problem.causal and problem.training else 1):
         return "short_kv"
     if problem.mask_dtype is not None or problem.causal or problem.dropout or max(widths(problem)) > 128:
         return "m128"

@@ -4,10 +4,9 @@ from collections.abc import Iterator
 from functools import partial
 
 import torch
-from torch import Tensor
 from triton import cdiv
 
-from attnproc_kernels.attention.common import launches, packing, schedule, split_q
+from attnproc_kernels.attention.common import launches, packing, split_q
 from attnproc_kernels.attention.common.binder import Launch, Pass
 from attnproc_kernels.attention.common.launches import Bind, Stage, key_tiles, query_tiles
 from attnproc_kernels.attention.common.panel_sizes import Grid
@@ -18,7 +17,7 @@ from attnproc_kernels.attention.portable.config import Config
 from attnproc_kernels.attention.portable.forward import portable_forward
 from attnproc_kernels.attention.portable.products import portable_dq, portable_wide_products
 from attnproc_kernels.attention.portable.tuning import Kernel
-from attnproc_kernels.attention.problem import SM90_MULTIPROCESSORS, Problem, length_class
+from attnproc_kernels.attention.problem import Problem
 from attnproc_kernels.runtime.launch import Card, Integers, Strides, Variant, first_that_fits
 
 _KERNELS = {
@@ -32,9 +31,10 @@ _KERNELS = {
 }
 
 
-def forward(problem: Problem, card: Card, small: bool = False) -> Pass:
+def forward(problem: Problem, card: Card, small: bool = False, rows: int = 16) -> Pass:
+    """With few queries, a tile has so many `rows`."""
     if problem.few_queries:
-        return _split_kv(problem, card, small)
+        return _split_kv(problem, card, small, rows)
     variant = first_that_fits(_candidates("forward", problem, card, small), card)
     return launches.forward_pass(variant, cdiv(problem.v_dim, variant.config.channels))
 
@@ -55,37 +55,12 @@ def backward(problem: Problem, card: Card, small: bool = False) -> Pass:
     return launches.backward_pass(stages, main.config.mask, grid, problem)
 
 
-def _split_kv(problem: Problem, card: Card, small: bool) -> Pass:
-    main = first_that_fits(_candidates("split kv", problem, card, small), card)
+def _split_kv(problem: Problem, card: Card, small: bool, rows: int) -> Pass:
+    main = first_that_fits(_candidates("split kv", problem, card, small, rows), card)
     _, _, _, out, sums, *_ = main.tensors
     merge = Variant(split_kv.merge_splits, (sums, out), Params, problem.v_dim)
-    on_hopper = card.target is not None and card.target.arch == 90
-    slots = tuning.SPLIT_KV_PROGRAMS * (SM90_MULTIPROCESSORS if on_hopper else card.multiprocessors)
-    return Pass({"split kv": main, "merge": merge}, main.config.mask, partial(_bind_split_kv, main, merge, slots))
-
-
-def _bind_split_kv(main: Variant, merge: Variant, slots: int, inputs: Inputs) -> Launch:
-    """The launch serves any keys of the same `length_class`."""
-    config, device = main.config, inputs.q.device
-    params = Params.of(inputs, config.tile_m, config.tile_n)
-    rows = params.batch * params.queries * params.heads
-    tiles = params.batch * params.kv_heads * cdiv(params.queries * params.heads // params.kv_heads, config.tile_m)
-    splits = min(
-        schedule.count_splits(tiles, length_class(params.keys), config.tile_n, slots), split_kv.MOST_SPLITS.value
-    )
-    params, size = params._replace(splits=splits), rows * splits * (config.v_dim + 2)
-    attend = main.bind(device, tiles * splits, params)
-    add_up = merge.bind(device, rows * cdiv(config.v_dim, split_kv.MERGED_CHANNELS.value), params)
-
-    def launch(q: Tensor, k: Tensor, v: Tensor, out: Tensor, stats: None, seed: None, mask: Tensor | None) -> None:
-        sums = q.new_empty(size, dtype=torch.float32) if splits > 1 else out  # Any address serves where none is used.
-        attend(
-            q, k, v, out, sums, mask, split_kv.Length(k.shape[1]), Strides.of(k), Strides.of(v), MaskStrides.of(mask)
-        )
-        if splits > 1:
-            add_up(sums, out)
-
-    return launch
+    bind = partial(split_kv.bind, main, merge, tuning.split_kv_slots(main.shared_memory(card), card))
+    return Pass({"split kv": main, "merge": merge}, main.config.mask, bind)
 
 
 def _bind_dq(variant: Variant, inputs: Inputs, params: Params) -> Launch:
@@ -109,14 +84,14 @@ def _key_blocks(config: Config) -> int:
     return cdiv(config.dim, config.channels) + cdiv(config.v_dim, config.channels)
 
 
-def _candidates(kernel: Kernel, problem: Problem, card: Card, small: bool) -> Iterator[Variant]:
+def _candidates(kernel: Kernel, problem: Problem, card: Card, small: bool, rows: int = 0) -> Iterator[Variant]:
     # TF32 has 10 bits, and three such products restore the rest.
     # Over longer sums the tensor cores' truncation would still show, so wide heads use plain float32.
     on_nvidia = card.target is not None and card.target.backend == "cuda"
     in_tf32 = on_nvidia and problem.dtype == torch.float32 and not problem.wide_float32
     registers = launches.ALL_REGISTERS if kernel in ("backward", "wide scores", "wide products") else None
     holds_keys = kernel in ("backward", "wide scores")
-    for tiles in tuning.candidates(kernel, problem, card, small):
+    for tiles in tuning.candidates(kernel, problem, card, small, rows):
         v_held = min(problem.v_dim, tiles.channels or problem.v_dim) if kernel == "forward" else problem.v_dim
         config = Config.of(
             problem,

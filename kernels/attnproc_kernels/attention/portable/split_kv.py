@@ -9,20 +9,27 @@ A cache grows with every token, so each launch is told the number of keys and th
 
 from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
+from torch import Tensor
+from triton import cdiv
 
 from attnproc_kernels.attention.common import schedule
+from attnproc_kernels.attention.common.binder import Launch
 from attnproc_kernels.attention.common.indexing import WorkTile, head_of, locate
-from attnproc_kernels.attention.common.params import MaskStrides
+from attnproc_kernels.attention.common.params import Inputs, MaskStrides, Params
 from attnproc_kernels.attention.common.softmax import normalisers, rescaling
 from attnproc_kernels.attention.portable import forward, pieces
+from attnproc_kernels.attention.problem import length_class
 from attnproc_kernels.runtime.interpreter import loop
-from attnproc_kernels.runtime.launch import Strides
+from attnproc_kernels.runtime.launch import Strides, Variant
 
-MOST_SPLITS = tl.constexpr(64)
-MERGED_CHANNELS = tl.constexpr(32)
-"""By one program."""
+MOST_SPLITS = 64
+# A program of the merge takes all splits of some pieces of rows. With fewer splits it takes more pieces, since starting
+# thousands of programs would take longer than their work.
+_PIECE, _MERGED = tl.constexpr(32), tl.constexpr(128)
+_SPLIT_CLASSES = tl.constexpr((4, 16, MOST_SPLITS))
 
 
 class Length(NamedTuple):
@@ -78,16 +85,50 @@ def portable_split_kv(q, k, v, out, sums, mask, length, k_strides, v_strides, ma
 
 
 @triton.jit
-def merge_splits(sums, out, params, V_DIM: tl.constexpr):
-    BLOCKS: tl.constexpr = (V_DIM + MERGED_CHANNELS - 1) // MERGED_CHANNELS
-    row, splits = tl.program_id(0) // BLOCKS, tl.arange(0, MOST_SPLITS)
-    channels = tl.program_id(0) % BLOCKS * MERGED_CHANNELS + tl.arange(0, MERGED_CHANNELS)
-    slots, exists = row * params.splits + splits, splits < params.splits
+def _merge(sums, out, params, V_DIM: tl.constexpr, SPLITS: tl.constexpr):
+    """Tiles are [splits, pieces, channels]."""
+    A_ROW: tl.constexpr = (V_DIM + _PIECE - 1) // _PIECE
+    parts = tl.program_id(0) * (_MERGED // SPLITS) + tl.arange(0, _MERGED // SPLITS)
+    rows, channels = parts // A_ROW, (parts % A_ROW * _PIECE)[:, None] + tl.arange(0, _PIECE)[None, :]
+    is_row, splits = rows < params.batch * params.queries * params.heads, tl.arange(0, SPLITS)[:, None]
+    slots, exists = rows[None, :] * params.splits + splits, is_row[None, :] & (splits < params.splits)
     row_maxes, row_sums = _statistics(sums, params, V_DIM)
     row_max, row_sum = tl.load(row_maxes + slots, exists, float("-inf")), tl.load(row_sums + slots, exists, 0.0)
-    acc_o = tl.load(sums + slots[:, None] * V_DIM + channels[None, :], exists[:, None] & (channels < V_DIM), 0.0)
+    inside = exists[:, :, None] & (channels < V_DIM)[None, :, :]
+    acc_o = tl.load(sums + (slots[:, :, None] * V_DIM + channels[None, :, :]), inside, 0.0)
 
-    _, row_scale = rescaling(row_max, tl.max(row_max, 0), params.scale_log2)
+    _, row_scale = rescaling(row_max, tl.max(row_max, 0)[None, :], params.scale_log2)
     inverse, _ = normalisers(tl.sum(row_sum * row_scale, 0))
-    result = tl.sum(acc_o * row_scale[:, None], 0) * inverse
-    tl.store(out + row * V_DIM + channels, result.to(out.dtype.element_ty), channels < V_DIM)
+    result = (tl.sum(acc_o * row_scale[:, :, None], 0) * inverse[:, None]).to(out.dtype.element_ty)
+    tl.store(out + (rows[:, None] * V_DIM + channels), result, is_row[:, None] & (channels < V_DIM))
+
+
+@triton.jit
+def merge_splits(sums, out, params, V_DIM: tl.constexpr):
+    if params.splits <= _SPLIT_CLASSES[0]:
+        _merge(sums, out, params, V_DIM, _SPLIT_CLASSES[0])
+    elif params.splits <= _SPLIT_CLASSES[1]:
+        _merge(sums, out, params, V_DIM, _SPLIT_CLASSES[1])
+    else:
+        _merge(sums, out, params, V_DIM, _SPLIT_CLASSES[2])
+
+
+def bind(main: Variant, merge: Variant, slots: int, inputs: Inputs) -> Launch:
+    """The launch serves any keys of the same `length_class`. The card runs `slots` programs at once."""
+    config, device = main.config, inputs.q.device
+    params = Params.of(inputs, config.tile_m, config.tile_n)
+    rows = params.batch * params.queries * params.heads
+    tiles = params.batch * params.kv_heads * cdiv(params.queries * params.heads // params.kv_heads, config.tile_m)
+    splits = min(schedule.count_splits(tiles, length_class(params.keys), config.tile_n, slots), MOST_SPLITS)
+    params, size = params._replace(splits=splits), rows * splits * (config.v_dim + 2)
+    pieces_a_program = _MERGED.value // next(each for each in _SPLIT_CLASSES.value if splits <= each)
+    attend = main.bind(device, tiles * splits, params)
+    add_up = merge.bind(device, cdiv(rows * cdiv(config.v_dim, _PIECE.value), pieces_a_program), params)
+
+    def launch(q: Tensor, k: Tensor, v: Tensor, out: Tensor, stats: None, seed: None, mask: Tensor | None) -> None:
+        sums = q.new_empty(size, dtype=torch.float32) if splits > 1 else out  # Any address serves where none is used.
+        attend(q, k, v, out, sums, mask, Length(k.shape[1]), Strides.of(k), Strides.of(v), MaskStrides.of(mask))
+        if splits > 1:
+            add_up(sums, out)
+
+    return launch

@@ -68,13 +68,9 @@ _FLOAT32: Table = {
 }
 # Over a prompt's keys a program is bound by latency, so it is small, and many share a multiprocessor.
 _FEW_KEYS = Tiles(64, 32, 4, 2)
-# By the rows of a tile, and then as above.
-_SPLIT_KV = {
-    16: {64: Tiles(16, 128, 4, 3), 128: Tiles(16, 64, 4, 3), 256: Tiles(16, 32, 4, 3)},
-    64: {64: Tiles(64, 128, 4, 3), 128: Tiles(64, 64, 4, 3), 256: Tiles(64, 32, 4, 3)},
-}
-SPLIT_KV_PROGRAMS = 2
-"""On a multiprocessor, to keep the memory busy."""
+# With few queries a step takes about a microsecond, whatever it holds. These are the bytes of K in one, which depend on
+# whether the program has a multiprocessor to itself.
+_STEP_BYTES, _STEP_BYTES_ALONE = 16 << 10, 32 << 10
 _BIAS = Tiles(64, 64, 4, 1)
 # The interpreter's time goes by the number of tiles. Unequal sides expose mixed-up indices.
 _INTERPRETED = Tiles(128, 64, 4, 1, 128)
@@ -99,23 +95,32 @@ def uses_mma_sync(tiles: Tiles, card: Card) -> bool:
     return tiles.held < 64 or not 90 <= card.target.arch < 120
 
 
-def is_small(problem: Problem, q_shape: torch.Size, v_shape: torch.Size) -> bool:
-    """Whether `_SM90` would make too few tiles for the card: of the queries, or in a wide head of the keys.
+def packed_rows(q_shape: torch.Size, v_shape: torch.Size) -> int:
+    """Of a tile for few queries, which holds those of a whole group of heads."""
+    rows = q_shape[1] * q_shape[2] // v_shape[2]
+    return 4 if rows <= 4 else 16 if rows <= 16 or max(q_shape[3], v_shape[3]) > 128 else 64
 
-    With few queries it is whether those of a group fit the smallest tile.
-    """
+
+def split_kv_slots(shared_memory: int, card: Card) -> int:
+    """The programs that it takes to keep the memory busy."""
+    multiprocessors = SM90_MULTIPROCESSORS if card.target and card.target.arch == 90 else card.multiprocessors
+    return multiprocessors * (2 if 2 * (shared_memory + 1024) <= card.shared_memory else 1)
+
+
+def is_small(problem: Problem, q_shape: torch.Size, v_shape: torch.Size) -> bool:
+    """Whether `_SM90` would make too few tiles for the card: of the queries, or in a wide head of the keys."""
     (batch, queries, heads, _), (_, keys, kv_heads, _) = q_shape, v_shape
     if problem.few_queries:
-        return queries * heads // kv_heads <= _SMALLEST
+        return batch * kv_heads <= SM90_MULTIPROCESSORS
     if (dim := max(problem.dim, problem.v_dim)) > 128:
         has_smaller_tiles = problem.training or dim > 256
         return has_smaller_tiles and 2 * batch * kv_heads * math.ceil(keys / 64) <= SM90_MULTIPROCESSORS
     return dim > 64 and not problem.few_keys and batch * heads * math.ceil(queries / 128) <= 2 * SM90_MULTIPROCESSORS
 
 
-def candidates(kernel: Kernel, problem: Problem, card: Card, small: bool) -> Iterator[Tiles]:
+def candidates(kernel: Kernel, problem: Problem, card: Card, small: bool, rows: int = 0) -> Iterator[Tiles]:
     """The preferred tiles, then ever smaller ones for a card on which those do not fit."""
-    tiles = _preferred(kernel, problem, card, small)
+    tiles = _for_few_queries(problem, card, small, rows) if rows else _preferred(kernel, problem, card, small)
     on_amd = card.target is not None and card.target.backend == "hip"
     if on_amd and kernel == "backward" and problem.mask_by_query and problem.mask_dtype == torch.bool:
         # In the last step of a pipelined loop, Triton 3.9 asks shared memory for a tile of single bits, and fails.
@@ -134,13 +139,23 @@ def candidates(kernel: Kernel, problem: Problem, card: Card, small: bool) -> Ite
             return
 
 
+def _for_few_queries(problem: Problem, card: Card, small: bool, rows: int) -> Tiles:
+    if card.target is None:
+        return Tiles(max(rows, _SMALLEST), 64, 4, 1)
+    token = max(64, padded(problem.dim), padded(problem.v_dim)) * problem.dtype.itemsize
+    if card.target.arch == 75:  # With no tensor cores, each row of padding costs as much as a query.
+        return Tiles(rows, 64 if rows == 4 and token <= 256 else 32, 4, 1)
+    if problem.dtype == torch.float32:
+        return Tiles(max(rows, _SMALLEST), 32, 4, 2)
+    step = _STEP_BYTES_ALONE if small and card.target.arch == 90 and rows <= 16 else _STEP_BYTES
+    # Outside Hopper, wide tiles leave room for a second program, whose softmax overlaps the first one's products.
+    return Tiles(max(rows, _SMALLEST), min(step // token, 128 if rows <= 16 or card.target.arch == 90 else 64), 4, 3)
+
+
 def _preferred(kernel: Kernel, problem: Problem, card: Card, small: bool) -> Tiles:
     width = max(64, padded(problem.dim), padded(problem.v_dim))
     if card.target is None:
-        return _INTERPRETED._replace(held=_SMALLEST, channels=0) if kernel == "split kv" else _INTERPRETED
-    if kernel == "split kv":
-        tiles = _SPLIT_KV[_SMALLEST if small else 64][width]
-        return tiles._replace(streamed=tiles.streamed // 2, stages=2) if problem.dtype == torch.float32 else tiles
+        return _INTERPRETED
     if kernel == "bias":
         return _BIAS
     if problem.dtype == torch.float32:
