@@ -10,13 +10,16 @@
 import contextlib
 import dataclasses
 import math
+from unittest import mock
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import attnproc
 from attnproc import dispatch
+from attnproc.ops.attention import dropout
 from tests.conftest import ARCHITECTURE
 
 ON_GPU = torch.cuda.is_available()
@@ -25,6 +28,7 @@ HALF = (torch.float16, torch.bfloat16)
 # Several tiles each way, the last one ragged. The interpreter is too slow for more than two of the kernels' tiles.
 QUERIES, KEYS = (411, 333) if ON_GPU else (137, 150)
 STOCK_ERRORS = 3
+SEED = torch.tensor(0x2F0E1D2C_B3A49586, device=DEVICE)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,6 +60,7 @@ class Case:
     causal: bool = False
     scale: float | None = None
     grads: tuple[str, ...] = ("q", "k", "v")
+    dropout_p: float = 0.0  # always with SEED
 
     def but(self, **changes):
         return dataclasses.replace(self, **changes)
@@ -64,7 +69,16 @@ class Case:
         # The mma backward kernel takes masks that the forward one does not. Only "auto" leads to it then.
         only_backward = self.backend == "mma" and self.grads and ARCHITECTURE != 75 and not is_key_mask(mask)
         backend = "auto" if only_backward else self.backend
-        return attnproc.attention(q, k, v, mask=mask, causal=self.causal, scale=self.scale, backend=backend)
+        options = {"causal": self.causal, "scale": self.scale, "dropout_p": self.dropout_p, "backend": backend}
+        with mock.patch.object(dropout, "draw_seed", SEED.to) if self.dropout_p else contextlib.nullcontext():
+            return attnproc.attention(q, k, v, mask=mask, **options)
+
+    def kept(self):
+        """The weights that dropout must keep, as [batch, heads, queries, keys]."""
+        (batch, queries, heads, _), device = self.q.shape, self.q.device
+        rows = torch.arange(batch * heads * queries, device=device).view(batch, heads, queries)
+        keys = torch.arange(self.k.shape[1], device=device)
+        return dropout.is_kept(SEED.to(device), rows, keys, queries, self.dropout_p)
 
 
 def is_key_mask(mask):
@@ -140,8 +154,11 @@ def run(case, attend=None):
         return both_passes(case, attend or case.attend)
 
 
-def stock(case, dtype, backend=SDPBackend.MATH):
-    """What SDPA gives in this dtype. `backend=None` leaves the choice to torch."""
+def stock(case, dtype, backend=SDPBackend.MATH, kept=None):
+    """What SDPA gives in this dtype. `backend=None` leaves the choice to torch, which then draws its own dropout.
+
+    MATH drops all but the weights that are `kept`, which are the case's own unless given.
+    """
 
     def attend(q, k, v, mask=None):
         causal = case.causal and mask is None
@@ -153,12 +170,25 @@ def stock(case, dtype, backend=SDPBackend.MATH):
         q, k, v = (tensor.transpose(1, 2) for tensor in (q, k, v))
         options = {"is_causal": causal, "scale": case.scale, "enable_gqa": q.shape[1] != k.shape[1]}
         with sdpa_kernel(backend) if backend else contextlib.nullcontext():
-            return torch.nn.functional.scaled_dot_product_attention(q, k, v, mask, **options).transpose(1, 2)
+            if case.dropout_p and backend:
+                return _with_given_dropout(
+                    q, k, v, mask, case.kept() if kept is None else kept, case.dropout_p, options
+                )
+            return F.scaled_dot_product_attention(q, k, v, mask, case.dropout_p, **options).transpose(1, 2)
 
     tensors = {name: getattr(case, name).to(dtype).contiguous() for name in ("q", "k", "v", "d_out")}
     if case.mask is not None and case.mask.is_floating_point():
         tensors["mask"] = case.mask.to(torch.promote_types(case.mask.dtype, dtype))
     return both_passes(case.but(**tensors), attend)
+
+
+def _with_given_dropout(q, k, v, mask, kept, dropout_p, options):
+    """With the identity for v, SDPA gives its weights. Like MATH, this works in float32 at least, and rounds once."""
+    dtype, wide = q.dtype, torch.promote_types(q.dtype, torch.float32)
+    q, k, v, mask = (x.to(wide) if x is not None and x.is_floating_point() else x for x in (q, k, v, mask))
+    identity = torch.eye(k.shape[2], dtype=wide, device=k.device).expand(*k.shape[:2], -1, -1)
+    weights = F.scaled_dot_product_attention(q, k, identity, mask, **options) * kept / (1 - dropout_p)
+    return (weights @ v.repeat_interleave(q.shape[1] // v.shape[1], 1)).to(dtype).transpose(1, 2)
 
 
 def rms(tensor):
@@ -194,7 +224,7 @@ def _terms(case, exact):
     scale = case.q.shape[3] ** -0.5 if case.scale is None else abs(case.scale)
     by_query = (exact["out"] * case.d_out).norm(dim=-1, keepdim=True)
     by_key = (exact["dv"] * case.v).norm(dim=-1, keepdim=True)
-    keys_seen = stock(case.but(v=case.k.double().square(), grads=()), torch.float64)["out"].sqrt()
+    keys_seen = stock(case.but(v=case.k.double().square(), grads=(), dropout_p=0), torch.float64)["out"].sqrt()
     return {
         size: {
             "dq": scale * size(by_query * keys_seen),

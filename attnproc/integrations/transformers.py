@@ -114,7 +114,7 @@ def attention_forward(
             logging.get_logger("transformers.attnproc").warning_once(
                 'attnproc, like SDPA, keeps no attention weights: output_attentions needs attn_implementation="eager"'
             )
-    if query.shape[0] == 1:  # Learned queries serve the whole batch.
+    if query.shape[0] == 1 != key.shape[0]:  # Learned queries serve the whole batch.
         query = query.expand(key.shape[0], -1, -1, -1)
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     out = attend(q, k, v, settings, mask, causal, scaling, dropout)

@@ -63,7 +63,7 @@ Card.of = lambda device: Card(GPUTarget("cuda", 80, 32), 163 * 1024, 108)
 q = torch.zeros(1, 16, 1, 16, dtype=torch.float16)
 portable, call = BACKENDS["triton"], Call(Problem.of(q, q, None, False, 0.25, False), q.device, q.shape, q.shape)
 portable.kernels(*portable.variant(call)).bind_forward(q, q, q, None, 0.25)(q, q, q, None)
-print(calls.count("cuModuleLoadData"), calls.count("cuLaunchKernel"))
+print(calls.count("cuModuleLoadData"), calls.count("cuLaunchKernelEx"))
 """
     assert run_without_a_c_compiler(code, tmp_path) == "1 1"
 

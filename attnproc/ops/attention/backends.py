@@ -43,9 +43,8 @@ def _needs_no_tensor_cores(call: Call) -> bool:
 
 
 def _portable_refusals(call: Call) -> Iterator[str]:
-    if cards.architecture(call.device) == TURING and not (
-        triton_support.interpreting() or _needs_no_tensor_cores(call)
-    ):
+    on_turing = cards.architecture(call.device) == TURING and not triton_support.interpreting()
+    if on_turing and not _needs_no_tensor_cores(call):
         yield "needs compute capability 8.0 (Ampere) or later to use the tensor cores, and this card has 7.5"
     yield from _kernel_refusals(call, MAX_DIM)
 

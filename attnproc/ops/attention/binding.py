@@ -116,11 +116,11 @@ def _copy(x: Tensor) -> Tensor:
 
 
 def _binding(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Options) -> Binding:
-    key = (options, _layout(q), _layout(k), _layout(v), mask is None or _layout(mask))
-    if bound := remembered.get(key):
-        return bound
     growing_key = _growing_key(q, k, v, mask, options)
     if growing_key and (bound := remembered.get(growing_key)):
+        return bound
+    key = (options, _layout(q), _layout(k), _layout(v), mask is None or _layout(mask))
+    if bound := remembered.get(key):
         return bound
     explanation, kernels = choice = backends.choose(q, k, v, mask, options)
     choosing.used.add(explanation.backend)
@@ -134,9 +134,9 @@ def _binding(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Opti
 
 def _growing_key(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Options) -> Hashable:
     """The same for steps of decoding that differ only in the length of the cache. None for any other call."""
-    if not q.dim() == k.dim() == v.dim() == 4 or q.shape[1] > DECODING_QUERIES or options.settings.backend == "fastest":
+    if q.ndim != 4 or q.shape[1] > DECODING_QUERIES or options.settings.backend == "fastest":
         return None
-    if (keys := k.shape[1]) < 2 or v.shape[1] != keys:
+    if not k.ndim == v.ndim == 4 or (keys := k.shape[1]) < 2 or v.shape[1] != keys:
         return None
     of_mask: Hashable = None
     if mask is not None:

@@ -8,6 +8,7 @@ import contextlib
 import ctypes
 import functools
 import re
+import struct
 import sys
 from collections.abc import Iterator, Sequence
 from ctypes import byref, c_float, c_int32, c_int64, c_uint32, c_uint64, c_void_p
@@ -100,23 +101,15 @@ def local_memory(compiled: Any, device: int) -> int:
     return size.value
 
 
-class Address:
-    """A pointer parameter."""
-
-    def __init__(self) -> None:
-        self.parameters: list[Any] = [c_uint64()]
-        self.point_at = functools.partial(setattr, self.parameters[0], "value")
-
-
-class Numbers:
-    """Integer parameters that each launch sets."""
-
-    def __init__(self, types: Sequence[str]) -> None:
-        self.parameters: list[Any] = [_NUMBER_TYPES[kind]() for kind in types]
-
-    def set_to(self, values: Sequence[int]) -> None:
-        for parameter, value in zip(self.parameters, values, strict=True):
-            parameter.value = value
+class _LaunchConfig(ctypes.Structure):
+    _fields_ = (
+        ("grid", c_uint32 * 3),
+        ("block", c_uint32 * 3),
+        ("shared_memory", c_uint32),
+        ("stream", c_void_p),
+        ("attributes", c_void_p),
+        ("attribute_count", c_uint32),
+    )
 
 
 class TensorMap:
@@ -159,7 +152,9 @@ class TensorMap:
         self._address = address
 
 
-Argument = Address | Numbers | TensorMap
+ADDRESS = "address"
+Argument = str | list[str] | TensorMap
+"""ADDRESS, or the types of some integers that each launch sets, or a descriptor."""
 
 
 @functools.cache
@@ -170,16 +165,12 @@ def parameter_sizes(compiled: Any) -> list[int]:
     return [int(bits) // 8 * int(count or 1) for bits, count in found]
 
 
-def pack(compiled: Any, tensors: Sequence[Argument | None], numbers: Sequence[tuple[str, float]]) -> list[Any]:
-    """The kernel's parameters, checked against its PTX: another calling convention must fail here, not on the GPU."""
-    parameters = [parameter for tensor in tensors if tensor for parameter in tensor.parameters]
-    parameters += [_NUMBER_TYPES[kind](value) for kind, value in numbers]
-    parameters += [c_uint64(), c_uint64()]  # Triton's global and profiling scratch, which our kernels do not use
+def _check_convention(compiled: Any, parameters: Sequence[Any]) -> None:
+    """Against the kernel's PTX: another calling convention must fail here, not on the GPU."""
     metadata = compiled.metadata
     scratch = metadata.global_scratch_size or metadata.profile_scratch_size
     if scratch or list(map(ctypes.sizeof, parameters)) != parameter_sizes(compiled):
         raise RuntimeError(f"this Triton passes parameters to {compiled.name} in a way that attnproc does not know")
-    return parameters
 
 
 class Launch:
@@ -193,25 +184,48 @@ class Launch:
         tensors: Sequence[Argument | None],
         numbers: Sequence[tuple[str, float]],
     ) -> None:
-        self._parameters = pack(compiled, tensors, numbers)
-        self._pointers = (c_void_p * len(self._parameters))(*map(ctypes.addressof, self._parameters))
-        self._targets = [(i, each.point_at) for i, each in enumerate(tensors) if isinstance(each, Address | TensorMap)]
-        self._numbers = [(i, each.set_to) for i, each in enumerate(tensors) if isinstance(each, Numbers)]
-        threads = 32 * compiled.metadata.num_warps
-        self._shape = (load(compiled, device), programs, 1, 1, threads, 1, 1, _shared_memory(compiled, device))
-        self._device, self._context, self._cuda = device, _context(device), library()
+        self._maps = [(i, each.point_at) for i, each in enumerate(tensors) if isinstance(each, TensorMap)]
+        self._addresses = [i for i, each in enumerate(tensors) if each == ADDRESS]
+        integers = {i: each for i, each in enumerate(tensors) if isinstance(each, list)}
+        self._integers = list(integers)
+        # What a launch sets lies in slots of 8 bytes, for one call to fill. An int32 is the low half of its slot.
+        slots = [(i, "i64") for i in self._addresses] + [(i, kind) for i in integers for kind in integers[i]]
+        buffer = (c_int64 * len(slots))()
+        self._fill = functools.partial(struct.Struct(f"{len(slots)}q").pack_into, buffer, 0)
+        by_tensor = [list(each.parameters) if isinstance(each, TensorMap) else [] for each in tensors]
+        for slot, (i, kind) in enumerate(slots):
+            by_tensor[i].append(_NUMBER_TYPES[kind].from_buffer(buffer, 8 * slot))
+        self._parameters = [parameter for each in by_tensor for parameter in each]
+        self._parameters += [_NUMBER_TYPES[kind](value) for kind, value in numbers]
+        self._parameters += [c_uint64(), c_uint64()]  # Triton's global and profiling scratch, which we do not use
+        _check_convention(compiled, self._parameters)
+
+        threads, shared_memory = 32 * compiled.metadata.num_warps, _shared_memory(compiled, device)
+        self._config = _LaunchConfig((programs, 1, 1), (threads, 1, 1), shared_memory)
+        pointers = (c_void_p * len(self._parameters))(*map(ctypes.addressof, self._parameters))
+        self._launch = functools.partial(
+            library().cuLaunchKernelEx, byref(self._config), load(compiled, device), pointers, None
+        )
+        self._device, self._context, self._found = device, _context(device).value, c_void_p()
+        self._find_context = functools.partial(library().cuCtxGetCurrent, byref(self._found))
 
     def __call__(self, *tensors: Any) -> None:
-        cuda = self._cuda
-        stream = c_void_p(current_stream(self._device))
         # The driver copies the parameters during the launch; until then they must not change.
         with lock_for(id(self)):
-            cuda.cuCtxPushCurrent_v2(self._context)
-            try:
-                for index, point_at in self._targets:
-                    point_at(tensors[index].data_ptr())
-                for index, set_to in self._numbers:
-                    set_to(tensors[index])
-                _check(cuda.cuLaunchKernel(*self._shape, stream, self._pointers, None))
-            finally:
-                cuda.cuCtxPopCurrent_v2(None)
+            self._find_context()
+            if self._found.value == self._context:
+                self._run(tensors)
+            else:
+                with _current(self._device):
+                    self._run(tensors)
+
+    def _run(self, tensors: Sequence[Any]) -> None:
+        for index, point_at in self._maps:
+            point_at(tensors[index].data_ptr())
+        values = [tensors[index].data_ptr() for index in self._addresses]
+        for index in self._integers:
+            values += tensors[index]
+        self._fill(*values)
+        self._config.stream = current_stream(self._device)
+        if status := self._launch():
+            _check(status)

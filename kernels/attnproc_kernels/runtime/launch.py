@@ -249,7 +249,7 @@ def _bind_through_driver(
     def argument(tensor: Pointer | Descriptor | Integers) -> cuda_driver.Argument:
         if isinstance(tensor, Descriptor):
             return cuda_driver.TensorMap(next(views), next(copies))
-        return cuda_driver.Address() if isinstance(tensor, Pointer) else cuda_driver.Numbers(number_types(tensor.kind))
+        return cuda_driver.ADDRESS if isinstance(tensor, Pointer) else number_types(tensor.kind)
 
     tensors = [None if tensor is None else argument(tensor) for tensor in variant.tensors]
     numbers = [

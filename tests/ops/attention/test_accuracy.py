@@ -5,8 +5,9 @@ import torch
 
 import attnproc
 from attnproc_kernels.attention.problem import BASE_TWO_SCALE
-from tests.captures import LAYERS, captures
+from tests.captures import captures
 from tests.conftest import ON_GEFORCE
+from tests.ops.attention.hard_inputs.test_dropout import drawn_by
 from tests.reference import DEVICE, ON_GPU, Target, in_half_precision, is_key_mask, on, rms, run, stock
 
 LIMIT = 1.25
@@ -14,7 +15,7 @@ LIMIT_OF_FLOAT16_IN_FLOAT16 = 1.5  # Each tile's sum is rounded once more, to th
 
 
 def limit_for(case):
-    if case.q.dtype != torch.float16 or not ON_GEFORCE or case.backend != "mma":
+    if case.q.dtype != torch.float16 or case.dropout_p or not ON_GEFORCE or case.backend != "mma":
         return LIMIT
     backend = "mma" if is_key_mask(case.mask) else "auto"  # as in `Case.attend`
     q = case.q.detach().requires_grad_()
@@ -24,9 +25,18 @@ def limit_for(case):
 
 def error_ratios(case):
     ours = run(case) | {"inference": run(case.but(grads=()))["out"]}
-    exact, default = stock(case, torch.float64), stock(case, case.q.dtype, backend=None)
-    exact["inference"], default["inference"] = exact["out"], default["out"]
-    return {name: rms(ours[name] - exact[name]) / rms(default[name] - exact[name]) for name in ours}
+    exact = theirs_exactly = stock(case, torch.float64)
+
+    def stock_of(case):
+        torch.manual_seed(1)
+        return stock(case, case.q.dtype, backend=None)
+
+    default = stock_of(case)
+    if case.dropout_p:  # Each side is judged under the mask that it drew.
+        theirs_exactly = stock(case, torch.float64, kept=drawn_by(stock_of, case))
+    for results in exact, theirs_exactly, default:
+        results["inference"] = results["out"]
+    return {name: rms(ours[name] - exact[name]) / rms(default[name] - theirs_exactly[name]) for name in ours}
 
 
 def assert_within_limits(label, cases):
@@ -103,11 +113,61 @@ def test_scores_with_a_large_common_offset(target, sharpness):
     assert_within_limits(f"{target}, offset, scores of deviation {sharpness}", [case])
 
 
+@pytest.mark.gpu
+@in_half_precision
+@pytest.mark.parametrize("dim", [64, 128])
+@pytest.mark.parametrize("kind", ["square", "more keys", "more queries", "key mask"])
+def test_causal_calls(target, dim, kind):
+    queries, keys = {"more keys": (1100, 2048), "more queries": (2048, 1100)}.get(kind, (2048, 2048))
+    mask = (torch.arange(keys, device=DEVICE) % 700 < 600) if kind == "key mask" else None
+    case = target.case(1, queries, keys, heads=4, kv_heads=2, dim=dim, causal=True, mask=mask)
+    assert_within_limits(f"{target}, causal, {kind}, dim {dim}", [case.but(q=case.q * each) for each in (1, 4, 16)])
+
+
+@pytest.mark.gpu
+@in_half_precision
+@pytest.mark.parametrize(("dim", "causal"), [(64, False), (128, True)])
+def test_dropout(target, dim, causal):
+    case = target.case(2, 512, 512, heads=4, dim=dim, causal=causal, dropout_p=0.1)
+    assert_within_limits(f"{target}, dropout, dim {dim}", [case.but(q=case.q * each) for each in (1, 4, 16)])
+
+
+@pytest.mark.gpu
+@on(Target("auto", torch.float16), Target("auto", torch.bfloat16))
+@pytest.mark.parametrize(("queries", "keys", "dim"), [(1, 8192, 128), (1, 200, 128), (64, 5000, 64)])
+def test_few_queries(target, queries, keys, dim):
+    case = target.case(4 if queries == 1 else 1, queries, keys, heads=32, kv_heads=8, dim=dim, grads=())
+    assert_within_limits(f"{target}, {queries} x {keys}", [case.but(q=case.q * each) for each in (1, 4)])
+
+
+def cases_of(target, layers, **options):
+    qkvs = [[x.to(DEVICE, target.dtype) for x in layer] for layer in layers]
+    return [target.case(*q.shape[:2], k.shape[1], *q.shape[2:], **options).but(q=q, k=k, v=v) for q, k, v in qkvs]
+
+
 @pytest.mark.download
 @in_half_precision
 def test_a_trained_model_looking_at_a_photo(target):
-    assert len(captures()) == LAYERS
-    layers = list(captures().values()) if ON_GPU else [captures()["0"][..., :1, :], captures()["8"][..., :1, :]]
-    qkvs = [layer.to(DEVICE, target.dtype) for layer in layers]
-    cases = [target.case(*q.shape[:2], *k.shape[1:]).but(q=q, k=k, v=v) for q, k, v in qkvs]
-    assert_within_limits(f"{target}, DINOv2", cases)
+    layers = captures("dinov2")
+    assert len(layers) == 12
+    layers = layers if ON_GPU else [[x[:, :, :1] for x in layers[number]] for number in (0, 8)]
+    assert_within_limits(f"{target}, DINOv2", cases_of(target, layers))
+
+
+@pytest.mark.gpu
+@pytest.mark.download
+@in_half_precision
+@pytest.mark.parametrize("dropout_p", [0, 0.1])
+def test_a_trained_model_reading(target, dropout_p):
+    cases = cases_of(target, captures("smollm2"), causal=True, dropout_p=dropout_p)
+    assert_within_limits(f"{target}, SmolLM2, dropout {dropout_p}", cases)
+
+
+@pytest.mark.gpu
+@pytest.mark.download
+@on(Target("auto", torch.float16), Target("auto", torch.bfloat16))
+def test_a_trained_model_decoding(target):
+    """Each of the last 64 tokens is a sample, which sees the keys before them all."""
+    steps = [[q[0, -64:, None], *(x[:, :-64].repeat(64, 1, 1, 1) for x in kv)] for q, *kv in captures("smollm2")]
+    layers = [[x[:count] for x in layer] for layer in steps for count in (8, 64)]  # with and without splits
+    assert_within_limits(f"{target}, SmolLM2 decoding", cases_of(target, layers, grads=()))

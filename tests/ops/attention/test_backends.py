@@ -42,7 +42,8 @@ def explain(case, **options):
         ({"dim": 160}, "triton", "in a small call"),
         ({"dim": 256, "heads": 20}, "hopper", None),
         ({"dim": 264}, "triton", "at most 256, not 264"),
-        ({"causal": True}, "triton", "causal"),
+        ({"causal": True}, "hopper", None),
+        ({"queries": 1}, "triton", "does not split the keys"),
         ({"dim": 520}, "chunked", "at most 512, not 520"),
     ],
 )
@@ -54,8 +55,8 @@ def test_an_h100_gets_the_fastest_backend_that_can_serve(options, backend, reaso
 
 def test_a_named_backend_raises_with_every_reason():
     case = Target("triton", torch.float64).case(dim=520)
-    with pytest.raises(dispatch.BackendRefused, match=r"(?s)not torch.float64.*not 520.*dropout"):
-        attnproc.attention(case.q, case.k, case.v, dropout_p=0.1, backend="triton")
+    with pytest.raises(dispatch.BackendRefused, match=r"(?s)not torch.float64.*not 520"):
+        attnproc.attention(case.q, case.k, case.v, backend="triton")
 
 
 @pytest.mark.parametrize("capability", [(6, 1), (7, 0)])
@@ -78,11 +79,11 @@ def test_an_old_card_is_refused_before_anything_compiles(no_emulation, monkeypat
 def test_falling_back_on_a_gpu_warns_once_a_cause_with_the_cure():
     with pytest.warns(dispatch.FallbackWarning) as caught:
         for keys in (200, 300):
-            case = AUTO.case(keys=keys)
-            attnproc.attention(case.q, case.k, case.v, dropout_p=0.1)
+            case, wide = AUTO.case(keys=keys), AUTO.case(keys=keys, dim=520)
+            attnproc.attention(wide.q, wide.k, wide.v)
             attnproc.attention(case.q.double(), case.k.double(), case.v.double())
     first, second = (str(warning.message) for warning in caught)
-    assert "dropout_p=0" in first and "float64" in second
+    assert "not 520" in first and 'backend="chunked"' in first and "float64" in second
 
 
 @pytest.mark.not_on_turing

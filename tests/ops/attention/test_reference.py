@@ -68,22 +68,6 @@ def test_statistics_give_the_lse(float_mask):
     assert (stats[0][~seen] == 0).all() and (stats[1][~seen] == math.inf).all()
 
 
-@pytest.mark.parametrize("p", [0.1, 0.5, 0.9])
-def test_dropout_is_unbiased_and_independent(p):
-    weights = weights_after_dropout(p)
-    kept = weights != 0
-    torch.testing.assert_close(weights, kept / (1 - p))
-    noise = (kept.double() - (1 - p)) / math.sqrt(p * (1 - p))
-    another_call = ((weights_after_dropout(p) != 0).double() - (1 - p)) / math.sqrt(p * (1 - p))
-    corners = noise * noise.roll(1, 1) * noise.roll(1, 3) * noise.roll((1, 1), (1, 3))
-    for product in noise, noise * another_call, corners, *(noise * noise.roll(1, axis) for axis in range(4)):
-        assert product.mean().abs() < 6 / math.sqrt(noise.numel())
-
-
-def test_dropout_of_one_gives_zeros():
-    assert not weights_after_dropout(1.0).any()
-
-
 def test_dropout_depends_on_the_seed_and_not_on_the_tiles(monkeypatch):
     torch.manual_seed(1)
     whole = weights_after_dropout(0.5)

@@ -73,6 +73,7 @@ class Binder:
         assert self.backward is not None, "a problem that trains gets both passes"
         inputs, mask_grad = Inputs(q, k, v, mask, scale, dropout_p, d_out, workspace), self.problem.mask_grad
         launch, pack = self.backward.bind(inputs), packing.bind(self.backward.mask, inputs)
+        new_dq, new_dk, new_dv = (allocator(x, x.shape) for x in (q, k, v))
 
         def backward(
             d_out: Tensor,
@@ -84,7 +85,7 @@ class Binder:
             stats: Tensor,
             seed: Tensor | None = None,
         ) -> Gradients:
-            dq, dk, dv = q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
+            dq, dk, dv = new_dq(q), new_dk(k), new_dv(v)
             d_mask = mask.new_empty(mask.shape) if mask is not None and mask_grad else None
             launch(q, k, v, d_out, out, stats, dq, dk, dv, d_mask, seed, *pack(mask))
             return dq, dk, dv, d_mask

@@ -124,7 +124,10 @@ def test_autocast_around_the_backward_pass_changes_nothing(target):
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize(
     ("backend", "dropout_p"),
-    [pytest.param("hopper", 0.0, marks=pytest.mark.hopper), ("triton", 0.0), ("chunked", 0.0), ("chunked", 0.3)],
+    [
+        *(pytest.param(name, p, marks=getattr(pytest.mark, name)) for name in ("hopper", "mma") for p in (0.0, 0.3)),
+        *((name, p) for name in ("triton", "chunked") for p in (0.0, 0.3)),
+    ],
 )
 def test_checkpointing_gives_the_same_bits(backend, dropout_p, reentrant):
     case = Target(backend, torch.float16).case(**SMALL)
@@ -167,7 +170,7 @@ def test_operators_pass_opcheck(target, training):
     case = target.case(2, 19, 33, heads=2, kv_heads=1)
     mask_grad = training and target.backend == "chunked"
     mask = target.random(1, 2, 19, 33) if mask_grad else torch.rand(2, 1, 1, 33, device=DEVICE) < 0.7
-    dropout = (0.25, torch.tensor(7, device=DEVICE)) if target.backend == "chunked" else (0.0, None)
+    dropout = 0.25, torch.tensor(7, device=DEVICE)
     inputs, options = (case.q, case.k, case.v, mask), (False, 0.125, *dropout, target.backend)
     leaves = [tensor.detach().requires_grad_(training and tensor.is_floating_point()) for tensor in inputs]
     with served(case):

@@ -9,7 +9,7 @@ import torch
 import attnproc
 from attnproc import dispatch
 from attnproc_kernels.attention.common import panel_sizes
-from attnproc_kernels.attention.common.params import Inputs, Panel, Params
+from attnproc_kernels.attention.common.params import Inputs, Params
 from attnproc_kernels.attention.hopper import tuning as hopper_tuning
 from attnproc_kernels.attention.problem import WORKSPACE, Problem
 from attnproc_kernels.runtime.launch import Card
@@ -34,42 +34,33 @@ def with_mask(case, kind):
         case.mask = regions(queries, keys)[:batch]
     elif "learned" in kind:
         case.mask, case.grads = torch.randn(1, heads, queries, keys).to(case.q), WITH_BIAS
-    case.causal = "causal" in kind
+    case.causal, case.dropout_p = "causal" in kind, 0.2 * ("dropout" in kind)
     return case
-
-
-@pytest.fixture
-def panels_of(monkeypatch, fresh_dispatch):
-    """Give the calls that follow this panel, and a workspace full of NaN."""
-
-    def panels_of(panel, splits=1):
-        def choose(params, problem, grid, workspace):
-            sides = map(min, panel, (params.batch * params.kv_heads, params.keys, params.queries))
-            return params._replace(panel=Panel(*sides), splits=1 if grid.stores_p or not workspace else splits)
-
-        def poisoned(*arguments, stock=torch.Tensor.new_empty, **options):
-            new = stock(*arguments, **options)
-            return new.fill_(torch.nan) if new.is_floating_point() else new
-
-        monkeypatch.setattr(panel_sizes, "choose", choose)
-        monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)
-
-    return panels_of
 
 
 @pytest.mark.gpu
 @on(MMA, PORTABLE, FLOAT32)
 @pytest.mark.parametrize("panel", [(1, 128, 128), (3, 256, 384), (4, 999, 256), (3, 384, 999)], ids=str)
 @pytest.mark.parametrize(
-    ("dim", "kind"), [(64, "plain"), (64, "causal key mask"), (64, "causal learned"), (200, "causal key mask")]
+    ("dim", "kind"),
+    [(64, "plain"), (64, "causal key mask"), (64, "causal learned dropout"), (200, "causal key mask dropout")],
 )
 def test_sums_carry_over_between_panels(panels_of, target, panel, dim, kind):
     panels_of(panel)
     check(with_mask(target.case(2, 700, 600, heads=4, kv_heads=2, dim=dim), kind))
 
 
+@pytest.mark.gpu
+@on(MMA, Target("mma", torch.bfloat16), PORTABLE)
+@pytest.mark.parametrize(("panel", "splits"), [((3, 256, 384), 1), ((4, 384, 128), 1), ((4, 9999, 256), 3)], ids=str)
+@pytest.mark.parametrize(("queries", "keys"), [(900, 900), (300, 900), (900, 300)])
+def test_causal_tiles_skip_the_panels_that_they_do_not_reach(panels_of, target, panel, splits, queries, keys):
+    panels_of(panel, splits)
+    check(target.case(2, queries, keys, heads=4, kv_heads=2, causal=True))
+
+
 @pytest.mark.skipif(ON_GPU, reason="a GPU runs the larger test above")
-@pytest.mark.parametrize(("dim", "kind"), [(16, "causal key mask"), (136, "causal")])
+@pytest.mark.parametrize(("dim", "kind"), [(16, "causal key mask"), (136, "causal dropout")])
 def test_sums_carry_over_between_panels_in_the_interpreter(panels_of, dim, kind):
     panels_of((1, 128, 128))
     check(with_mask(PORTABLE.case(1, 140, 135, heads=2, kv_heads=1, dim=dim, v_dim=16), kind))
@@ -118,7 +109,7 @@ def test_auto_gives_a_learned_bias_to_the_kernels(fresh_dispatch, dim):
 @pytest.mark.gpu
 @on(HOPPER)
 @pytest.mark.parametrize("dim", [64, 128])
-@pytest.mark.parametrize("kind", ["plain", "causal key mask", "key bias", "causal regions"])
+@pytest.mark.parametrize("kind", ["plain", "causal key mask", "key bias", "causal regions", "causal dropout"])
 def test_any_number_of_blocks_gives_the_same_gradients(monkeypatch, target, dim, kind):
     """One block must never wait for a later tile, and of a thousand most are not resident."""
     case = with_mask(target.case(2, 1000, 1300, heads=6, kv_heads=2, dim=dim), kind)
@@ -155,6 +146,8 @@ def test_longer_heads_are_interleaved_in_fewer(kv_heads, tokens, causal, interle
         (torch.float16, 64, 1300, "plain"),
         (torch.float16, 128, 1300, "causal key mask"),
         (torch.float16, 64, 77, "plain"),
+        (torch.float16, 64, 1000, "causal"),
+        (torch.float16, 64, 1300, "dropout"),
         *[
             (torch.bfloat16, 128, 1300, "regions"),
             (torch.bfloat16, 64, 1300, "key bias"),
@@ -171,6 +164,10 @@ def test_a_thousand_replays_on_a_busy_card_give_the_same_bits(dtype, dim, keys, 
     case = with_mask(Target("auto", dtype).case(2, 1000, keys, heads=12, kv_heads=4, dim=dim), kind)
     assert attnproc.explain(case.q.requires_grad_(), case.k, case.v, mask=case.mask).backend != "chunked"
     case.q.requires_grad_(False)
+    assert_replays_give_the_same_bits(case)
+
+
+def assert_replays_give_the_same_bits(case):
     expected, differs = check(case), torch.zeros((), dtype=torch.bool, device=DEVICE)
     graph, other, large = torch.cuda.CUDAGraph(), torch.cuda.Stream(), torch.ones(2048, 2048, device=DEVICE)
     with torch.cuda.graph(graph):
@@ -185,6 +182,7 @@ def test_a_thousand_replays_on_a_busy_card_give_the_same_bits(dtype, dim, keys, 
     assert not differs
 
 
+@pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize("way", [{}, {"stores_p": True}, {"float16_accumulation": True}], ids=str)
 @pytest.mark.parametrize(
     "shape",
@@ -199,12 +197,12 @@ def test_a_thousand_replays_on_a_busy_card_give_the_same_bits(dtype, dim, keys, 
     ],
     ids=str,
 )
-def test_the_panels_of_any_call_fit_the_workspace(shape, way):
+def test_the_panels_of_any_call_fit_the_workspace(shape, way, causal):
     batch, heads, kv_heads, queries, keys, dim = shape
     q, k = (torch.empty(batch, *sizes, dim, device="meta") for sizes in ((queries, heads), (keys, kv_heads)))
     if "float16_accumulation" in way:
         q, k = q.bfloat16(), k.bfloat16()  # which have copies
-    problem, grid = Problem.of(q, k, None, False, 1.0, True), panel_sizes.Grid(32, 128, 164, 82, **way)
+    problem, grid = Problem.of(q, k, None, causal, 1.0, True), panel_sizes.Grid(32, 128, 164, 82, **way)
     params = panel_sizes.choose(Params.of(Inputs(q, k, k, None, 1.0), 32, 128), problem, grid, WORKSPACE)
     taken, deltas = panel_sizes.Workspace.of(params, problem, grid).bytes(problem, grid), 4 * batch * heads * queries
     assert WORKSPACE // 16 < taken + deltas <= WORKSPACE + 4 * q.numel()

@@ -19,7 +19,6 @@ from tests.reference import (
     assert_rounds_to,
     check,
     in_half_precision,
-    largest,
     on,
     on_every_backend,
     once_a_backend,
@@ -249,36 +248,3 @@ def test_a_finite_mask_over_a_whole_row_gives_the_mean(target, bias):
     results = check(case, oracle=torch.float32)
     assert_rounds_to(results["out"], case.v.double().mean(1, keepdim=True))
     assert_rounds_to(results["dv"], 8 / 77)
-
-
-@on_every_backend
-@pytest.mark.parametrize(("queries", "keys"), [(KEYS, KEYS), (37, KEYS), (KEYS, 37), (1, KEYS)])
-def test_causal_aligns_top_left(target, queries, keys):
-    case = target.case(queries=queries, keys=keys, causal=True)
-    results = check(case)
-    assert_rounds_to(results["out"][:, 0], case.v[:, 0])
-    assert not results["dv"][:, queries:].any()
-
-
-@once_a_backend
-@pytest.mark.parametrize("spelling", ["bool", "-inf"])
-def test_causal_with_left_padding(target, spelling):
-    keep = torch.arange(KEYS, device=DEVICE) >= 70
-    out = check(target.case(mask=spelled(keep, spelling, target.dtype), causal=True))["out"]
-    assert largest(out[:, :70]) == 0
-
-
-@pytest.mark.gpu
-@in_half_precision
-@pytest.mark.parametrize("dim", [64, 128])
-def test_causal_tiles_of_unequal_length_share_a_block(target, dim):
-    """There are several tiles for each multiprocessor, so a persistent block's pipelines carry over between them."""
-    case = target.case(2, 1300, 1100, heads=24, kv_heads=6, dim=dim, causal=True)
-    case.k[:, 650] *= 60  # Some tiles are redone.
-    check(case)
-
-
-@pytest.mark.gpu
-@once_a_backend
-def test_causal_with_regions(target):
-    check(target.case(2, 1000, 900, heads=2, mask=regions(1000, 900), causal=True))

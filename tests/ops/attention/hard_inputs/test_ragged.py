@@ -36,6 +36,7 @@ def check_on_the_cpu(case):
         *[(72, "key bias"), (128, "mask"), (128, "bias"), (200, "plain"), (256, "mask")] * ON_GPU,
         *[(64, "base two"), (64, "aligned mask"), (128, "aligned bias"), (160, "plain")] * ON_GPU,
         *[(64, "learned bias"), (64, "learned key bias")] * ON_GPU,
+        *[(64, "causal"), (128, "causal"), (64, "causal key mask"), (64, "dropout"), (128, "causal dropout")] * ON_GPU,
     ],
 )
 def test_ragged_lengths_in_their_own_allocations(target, dim, kind):
@@ -44,12 +45,31 @@ def test_ragged_lengths_in_their_own_allocations(target, dim, kind):
         case = target.case(2 if ON_GPU else 1, queries, keys, heads=2, kv_heads=1, dim=dim)
         if kind == "base two":
             case.scale = BASE_TWO_SCALE
-        elif kind != "plain":
+        elif "mask" in kind or "bias" in kind:
             shape = (len(case.q), 1, 1, keys) if "key" in kind else (2, queries, keys)
             case.mask = (torch.rand(shape) < 0.7).to(DEVICE) if "mask" in kind else target.random(*shape)
-            case.causal = "causal" in kind
             case.grads += ("mask",) * ("learned" in kind)
+        case.causal, case.dropout_p = "causal" in kind, 0.2 * ("dropout" in kind)
         check_on_the_cpu(case)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("queries", "dim", "masked"), [(1, 128, False), (1, 128, True), (3, 40, True), (21, 72, False)]
+)
+def test_split_keys_in_their_own_allocations(queries, dim, masked):
+    for batch, keys in (1, 2), (1, 77), (1, 9001), (5, 1025), (30, 1025):
+        case = Target("auto", torch.float16).case(batch, queries, keys, heads=6, kv_heads=2, dim=dim, grads=())
+        case.mask = (torch.rand(batch, 1, queries, keys) < 0.7).to(DEVICE) if masked else None
+        check_on_the_cpu(case)
+
+
+@pytest.mark.gpu
+@on(Target("mma", torch.bfloat16), Target("triton", torch.float16))
+def test_causal_panels_in_their_own_allocations(panels_of, target):
+    panels_of((1, 256, 128))
+    for queries, keys in (385, 257), (257, 385), (513, 513):
+        check_on_the_cpu(target.case(1, queries, keys, heads=2, kv_heads=1, causal=True))
 
 
 @on(Target("triton", torch.float16))

@@ -8,7 +8,6 @@ import sys
 import pytest
 import torch
 
-import attnproc
 from attnproc.ops.attention import reference
 from attnproc_kernels.attention.common import panel_sizes
 from tests.conftest import ARCHITECTURE
@@ -130,23 +129,6 @@ def test_a_captured_graph_reads_new_inputs(target):
         getattr(captured, name).copy_(getattr(later, name))
     graph.replay()
     assert_same_bits(results, expected)
-
-
-@pytest.mark.gpu
-def test_each_replay_of_a_graph_drops_other_weights():
-    case = Target("chunked", torch.float32).case()
-
-    def attend():
-        return attnproc.attention(case.q, case.k, case.v, dropout_p=0.5, backend="chunked")
-
-    attend()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        out = attend()
-    graph.replay()
-    first = out.clone()
-    graph.replay()
-    assert out.isfinite().all() and not torch.equal(out, first)
 
 
 @pytest.mark.gpu
