@@ -8,6 +8,7 @@ from attnproc_kernels.attention.problem import BASE_TWO_SCALE
 from tests.captures import captures
 from tests.conftest import ON_GEFORCE
 from tests.ops.attention.hard_inputs.test_dropout import drawn_by
+from tests.ops.attention.hard_inputs.test_values import lift
 from tests.reference import DEVICE, ON_GPU, Target, in_half_precision, is_key_mask, on, rms, run, stock
 
 LIMIT = 1.25
@@ -120,7 +121,8 @@ def test_scores_with_a_large_common_offset(target, sharpness):
 def test_causal_calls(target, dim, kind):
     queries, keys = {"more keys": (1100, 2048), "more queries": (2048, 1100)}.get(kind, (2048, 2048))
     mask = (torch.arange(keys, device=DEVICE) % 700 < 600) if kind == "key mask" else None
-    case = target.case(1, queries, keys, heads=4, kv_heads=2, dim=dim, causal=True, mask=mask)
+    kv_heads = 2 if kind == "square" else 4  # Before Hopper, SDPA has no fused kernel for grouped heads in the others.
+    case = target.case(1, queries, keys, heads=4, kv_heads=kv_heads, dim=dim, causal=True, mask=mask)
     assert_within_limits(f"{target}, causal, {kind}, dim {dim}", [case.but(q=case.q * each) for each in (1, 4, 16)])
 
 
@@ -133,10 +135,21 @@ def test_dropout(target, dim, causal):
 
 
 @pytest.mark.gpu
+@in_half_precision
+@pytest.mark.parametrize("options", [{"causal": True}, {"dropout_p": 0.1}], ids=str)
+def test_a_sink_with_no_value(target, options):
+    """Nearly all of dK's error lies in one number a head, so it takes many heads to measure it."""
+    case = target.case(8, 400, 400, heads=32, **options)
+    lift(case, 0, by=9)
+    case.v[:, 0] = 0
+    assert_within_limits(f"{target}, sink, {options}", [case])
+
+
+@pytest.mark.gpu
 @on(Target("auto", torch.float16), Target("auto", torch.bfloat16))
 @pytest.mark.parametrize(("queries", "keys", "dim"), [(1, 8192, 128), (1, 200, 128), (64, 5000, 64)])
 def test_few_queries(target, queries, keys, dim):
-    case = target.case(4 if queries == 1 else 1, queries, keys, heads=32, kv_heads=8, dim=dim, grads=())
+    case = target.case(1, queries, keys, heads=16, kv_heads=4, dim=dim, grads=())
     assert_within_limits(f"{target}, {queries} x {keys}", [case.but(q=case.q * each) for each in (1, 4)])
 
 

@@ -18,11 +18,6 @@ def _sloped(slope):
     return strain
 
 
-def _sink_with_no_value(case):
-    lift(case, 0, by=9)
-    case.v[:, 0] = 0
-
-
 def _large_values(case):
     lift(case, slice(-20, None), by=30)
     large = 2.0**12 if case.v.dtype == torch.float16 else 2.0**90
@@ -35,7 +30,7 @@ def _beyond_float16(case):
 
 
 _STRAINS = {
-    "a sink": _sink_with_no_value,
+    "a sink": _lifted(lambda keys: 0, 9),
     "a huge first score": _lifted(lambda keys: 0, 200),
     "a huge score in the middle": _lifted(lambda keys: keys // 2, 200),
     "large last scores in some rows": _lifted(lambda keys: slice(-20, None), 90, slice(None, None, 3)),

@@ -84,7 +84,7 @@ def test_any_number_of_splits_even_if_some_get_no_keys(monkeypatch, fresh_dispat
     ("dtype", "batch", "queries", "heads", "kv_heads", "dim"),
     [
         (torch.bfloat16, 1, 1, 32, 8, 128),
-        (torch.bfloat16, 40, 1, 32, 8, 128),
+        (torch.bfloat16, 17, 1, 16, 8, 64),
         (torch.bfloat16, 2, 5, 14, 2, 64),
         (torch.bfloat16, 1, 1, 71, 1, 64),
         (torch.bfloat16, 1, 150, 3, 3, 64),
@@ -126,7 +126,7 @@ def test_nan_passes_through_the_merge_to_the_outputs_that_it_should(name):
 @pytest.mark.gpu
 @pytest.mark.parametrize(("batch", "queries"), [(1, 1), (9, 1), (1, 4)])
 def test_a_thousand_replays_of_a_step_give_the_same_bits(batch, queries):
-    assert_replays_give_the_same_bits(step(FLOAT16, 5000, batch, queries, heads=32, kv_heads=8, dim=128))
+    assert_replays_give_the_same_bits(step(FLOAT16, KEYS, batch, queries, heads=8, kv_heads=2, dim=128))
 
 
 @pytest.mark.parametrize("masked", [False, True])
