@@ -77,8 +77,8 @@ def attention_forward(
     for option, feature in UNSUPPORTED.items():
         if options.get(option) is not None:
             raise ValueError(f'{type(module).__name__} uses {feature}, which needs attn_implementation="eager"')
-    was_eager = getattr(module, _WAS_EAGER, False)
-    if tolerance := getattr(module, _TOLERANCE, 0.0):
+    was_eager = _WAS_EAGER in module.__dict__  # `getattr` would have the module raise and catch an error.
+    if tolerance := module.__dict__.get(_TOLERANCE):
         settings = Settings(settings.backend, tolerance).in_layer(module)
     wants_weights = options.get("output_attentions")
     if was_eager:
