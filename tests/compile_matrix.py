@@ -57,12 +57,13 @@ BIASED = {"mask_dtype": FP32, "mask_by_query": True, "prescaled": True, "causal"
 # One problem for each entry of the tile tables, and again with the mask that may force smaller tiles.
 PORTABLE = [
     *(Problem(BF16, dim, dim, training=True) for dim in (64, 128, 192, 256, 512)),
-    *(Problem(FP16, dim, dim, training=True, **BIASED) for dim in (40, 80, 160, 384)),
+    *(Problem(FP16, dim, dim, training=True, dropout=dim < 100, **BIASED) for dim in (40, 80, 160, 384)),
     Problem(BF16, 128, 128, BF16, mask_by_query=True, prescaled=True, training=True, mask_vector=8, mask_grad=True),
     Problem(FP16, 64, 64, torch.bool, mask_by_query=True, training=True, mask_vector=16),
     *(Problem(FP16, dim, dim, torch.bool, few_keys=True, training=True) for dim in (8, 80, 160)),
     *(Problem(FP32, dim, dim, training=True) for dim in (64, 128, 256, 512)),
 ]
+DECODING = Problem(FP16, 128, 128, torch.bool, few_queries=True)
 HOPPER = [
     Problem(BF16, 64, 64, training=True),
     Problem(BF16, 128, 128, training=True),
@@ -74,6 +75,7 @@ HOPPER = [
     Problem(BF16, 64, 64, BF16, mask_by_query=True, prescaled=True, mask_by_query_alone=True),
     Problem(FP16, 256, 256, torch.bool),
     Problem(BF16, 128, 128, causal=True, training=True),
+    Problem(BF16, 64, 64, training=True, dropout=True),
 ]
 # Masks that vary by query. On Triton 3.7 the second one's forward kernel spills a register, and would fail the check.
 HOPPER_BACKWARD = [
@@ -110,7 +112,7 @@ MMA = [
     *(Problem(FP16, dim, dim, torch.bool, training=True) for dim in (80, 112, 160)),
     *(Problem(FP16, dim, dim, torch.bool, few_keys=True, training=True) for dim in (40, 80, 128, 160)),
     *(Problem(BF16, dim, dim, torch.bool) for dim in (40, 80, 160, 256)),
-    Problem(FP16, 64, 64, causal=True, training=True),
+    Problem(FP16, 64, 64, causal=True, training=True, dropout=True),
 ]
 # Only the backward kernel takes these.
 MMA_BACKWARD = [Problem(BF16, 128, 128, BF16, mask_by_query=True, prescaled=True, training=True, mask_vector=8)]
@@ -183,6 +185,10 @@ def portable_kernels(problem, card, small=False):
     return Binder(problem, portable.forward(problem, card, small), portable.backward(problem, card, small))
 
 
+def decoding_kernels(problem, card):
+    return Binder(problem, portable.forward(problem, card, True, 4))
+
+
 def small_portable_kernels(problem, card):
     return portable_kernels(problem, card, small=True)
 
@@ -230,7 +236,8 @@ def check_variant(variant, card):
         assert spilled_bytes(compiled) <= MOST_LOCAL_MEMORY, "a card would give this tiling up for the next"
     if compiled.name == "hopper_backward":
         # ptxas 13 keeps two copies of dS, which leaves a mask's addresses no room.
-        allowed = MOST_MASKED_SPILLS if variant.config.mask.dtype or variant.config.mask.banded else 0
+        config = variant.config
+        allowed = MOST_MASKED_SPILLS if config.mask.dtype or config.mask.banded or config.dropout else 0
         assert max(spills := spills_by_loop(compiled)) <= allowed, f"its loops spill: {spills} instructions"
     if compiled.name.startswith("hopper_"):
         assert "serialized" not in ptxas_notes(compiled), f"ptxas serialises the wgmma of {compiled.name}"
@@ -239,7 +246,7 @@ def check_variant(variant, card):
 def warps_may_part(variant):
     """Whether it has the fixed-max softmax in float16, where each warp decides for itself to raise its references."""
     config, is_mma = variant.config, variant.kernel.__name__ == "mma_forward"
-    never_votes = config.few_keys or config.float16_accumulation if is_mma else config.always_online
+    never_votes = config.always_online or (is_mma and config.float16_accumulation)
     return variant.tensors[2].dtype == FP16 and not never_votes
 
 
@@ -343,6 +350,7 @@ def list_jobs(names):
     jobs += [(name, geforce_routes, TOLERANT[0]) for name in names if name in ("sm86", "sm120")]
     jobs += [(name, mma_backward, each) for name in names if name in ("sm86", "sm120") for each in MMA_BACKWARD]
     jobs += [(name, portable_kernels, problem) for name in names for problem in portable_problems(name)]
+    jobs += [(name, decoding_kernels, DECODING) for name in names]
     jobs += [(name, skipping_kernels, each) for name in names if name in ("sm86", "sm90", "sm120") for each in TOLERANT]
     jobs += [(name, quantising_kernels, each) for name in names if name in ("sm80", "sm86") for each in TOLERANT]
     return jobs + [(name, None, None) for name in names]

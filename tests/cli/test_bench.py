@@ -73,7 +73,8 @@ def test_mask_cost_and_host_time(measure, section, against):
 @pytest.mark.parametrize(
     ("section", "name"),
     [("step", name) for name in ("sd15", "sdxl", "sd35", "flux", "cogvideox", "wan", "qwen-image", "flux2")]
-    + [("step", name) for name in ("chroma", "auraflow", "pixart", "ltx")]
+    + [("step", name) for name in ("chroma", "auraflow", "pixart", "ltx", "z-image", "ltx2", "krea2")]
+    + [("step", "hunyuan-video-1.5")]
     + [("lora", name) for name in ("sdxl", "flux", "cogvideox")]
     + [("compiled", "cogvideox"), ("compiled", "wan"), ("graphed", "sdxl")],
 )

@@ -138,10 +138,10 @@ def _growing_key(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: 
         return None
     if not k.ndim == v.ndim == 4 or (keys := k.shape[1]) < 2 or v.shape[1] != keys:
         return None
-    of_mask: Hashable = None
+    of_mask: tuple[Hashable, ...] = ()
     if mask is not None:
-        *sizes, length = mask.shape
-        of_mask = *sizes, length == keys or -length, *map(bool, mask.stride()), mask.dtype, mask.device
+        of_mask = mask.shape[:3], mask.shape[3:] == (keys,) or mask.shape[3:], *map(bool, mask.stride())
+        of_mask += mask.dtype, mask.device
     return options, _layout(q), length_class(keys), _growing_layout(k), _growing_layout(v), of_mask
 
 
