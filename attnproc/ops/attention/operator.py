@@ -51,6 +51,7 @@ def attention(
 ) -> tuple[Tensor, Tensor]:
     """(out, stats). stats is empty unless training."""
     options = Options(causal, scale, dropout_p, Settings(backend, tolerance), training, mask_grad)
+    _check_seed(seed, q, dropout_p)
     out, stats, _ = binding.forward(q, k, v, mask, seed, options)
     return out, _new_stats(q, 0) if stats is None else stats
 
@@ -75,6 +76,7 @@ def attention_backward(
     options = Options(causal, scale, dropout_p, Settings(backend), True, mask_grad)
     kept = None if stats.shape == (0,) else stats
     _check_saved(d_out, q, v, out, kept)
+    _check_seed(seed, q, dropout_p)
     dq, dk, dv, d_mask = binding.backward(d_out, q, k, v, mask, out, kept, seed, options)
     return dq, dk, dv, q.new_empty(0) if d_mask is None else d_mask
 
@@ -85,6 +87,13 @@ def _stats_dtype(q: Tensor) -> torch.dtype:
 
 def _new_stats(q: Tensor, *shape: int) -> Tensor:
     return q.new_empty(shape, dtype=_stats_dtype(q))
+
+
+def _check_seed(seed: Tensor | None, q: Tensor, dropout_p: float) -> None:
+    """A traced program draws it on the device that it was traced on, and a kernel would read it wherever it lies."""
+    found = None if seed is None else (tuple(seed.shape), seed.dtype, seed.device)
+    if dropout_p > 0 and found != (wanted := ((), torch.int64, q.device)):
+        raise ValueError(f"the shape, dtype and device of dropout's seed must be {wanted}, not {found}")
 
 
 def _check_saved(d_out: Tensor, q: Tensor, v: Tensor, out: Tensor, stats: Tensor | None) -> None:

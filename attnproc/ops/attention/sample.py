@@ -83,7 +83,7 @@ class Sample:
         return cls(problem, q * (problem.dim**-0.5 / abs(problem.sample_scale)), k, v, d_out, mask)
 
     def bind(self, kernels: Kernels | None) -> Callable[[], dict[str, Tensor]]:
-        """Every pass that the call needs, on these kernels or on chunked math. torch's take no dropout."""
+        """Every pass that the call needs, on these kernels or on chunked math. No sample has dropout."""
         problem, inputs = self.problem, (self.q, self.k, self.v, self.mask)
         scale, options = problem.sample_scale, options_for(problem)
         forward = kernels and kernels.bind_forward(*inputs, scale)

@@ -9,7 +9,7 @@ import torch
 from attnproc_kernels.attention.problem import SM90_MULTIPROCESSORS, Problem
 from attnproc_kernels.runtime.launch import Card
 
-_SMALLEST = 16  # tl.dot takes nothing smaller
+_SMALLEST = 16  # The tensor cores take nothing smaller.
 
 Kernel = Literal["forward", "split kv", "backward", "dq", "wide scores", "wide products", "bias"]
 

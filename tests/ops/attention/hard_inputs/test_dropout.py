@@ -144,6 +144,13 @@ def test_each_replay_of_a_graph_drops_other_weights_and_the_same_in_both_passes(
     assert not torch.equal(*outs)
 
 
+@pytest.mark.parametrize("seed", [None, SEED.int(), SEED[None], *[SEED.cpu()] * ON_GPU], ids=str)
+def test_the_operator_refuses_a_seed_that_a_kernel_could_not_read(seed):
+    q = torch.zeros(1, 2, 1, 8, device=DEVICE)
+    with pytest.raises(ValueError, match="dropout's seed"):
+        torch.ops.attnproc.attention(q, q, q, None, False, 1.0, 0.5, seed, "auto", False, False)
+
+
 @pytest.mark.gpu
 def test_auto_gives_dropout_to_the_kernels(fresh_dispatch):
     check(Target("auto", torch.float16).case(dropout_p=0.1))
