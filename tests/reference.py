@@ -168,6 +168,8 @@ def stock(case, dtype, backend=SDPBackend.MATH, kept=None):
                 seen = torch.ones(q.shape[1], k.shape[1], dtype=torch.bool, device=q.device).tril()
                 mask = mask & seen if mask.dtype == torch.bool else mask.where(seen, -math.inf)
         q, k, v = (tensor.transpose(1, 2) for tensor in (q, k, v))
+        if backend is None:  # Before Hopper, grouped heads can end on MATH. transformers then repeats them too.
+            k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) if x.shape[1] < q.shape[1] else x for x in (k, v))
         options = {"is_causal": causal, "scale": case.scale, "enable_gqa": q.shape[1] != k.shape[1]}
         with sdpa_kernel(backend) if backend else contextlib.nullcontext():
             if case.dropout_p and backend:

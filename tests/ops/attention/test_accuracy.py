@@ -121,8 +121,7 @@ def test_scores_with_a_large_common_offset(target, sharpness):
 def test_causal_calls(target, dim, kind):
     queries, keys = {"more keys": (1100, 2048), "more queries": (2048, 1100)}.get(kind, (2048, 2048))
     mask = (torch.arange(keys, device=DEVICE) % 700 < 600) if kind == "key mask" else None
-    kv_heads = 2 if kind == "square" else 4  # Before Hopper, SDPA has no fused kernel for grouped heads in the others.
-    case = target.case(1, queries, keys, heads=4, kv_heads=kv_heads, dim=dim, causal=True, mask=mask)
+    case = target.case(1, queries, keys, heads=4, kv_heads=2, dim=dim, causal=True, mask=mask)
     assert_within_limits(f"{target}, causal, {kind}, dim {dim}", [case.but(q=case.q * each) for each in (1, 4, 16)])
 
 
@@ -136,13 +135,18 @@ def test_dropout(target, dim, causal):
 
 @pytest.mark.gpu
 @in_half_precision
-@pytest.mark.parametrize("options", [{"causal": True}, {"dropout_p": 0.1}], ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [{"causal": True}, {"causal": True, "dim": 128}, {"causal": True, "dim": 256}, {"dropout_p": 0.1}],
+    ids=str,
+)
 def test_a_sink_with_no_value(target, options):
     """Nearly all of dK's error lies in one number a head, so it takes many heads to measure it."""
-    case = target.case(8, 400, 400, heads=32, **options)
-    lift(case, 0, by=9)
-    case.v[:, 0] = 0
-    assert_within_limits(f"{target}, sink, {options}", [case])
+    cases = [target.case(8, 300, 300, heads=32, **options) for _ in range(3)]
+    for case, by in zip(cases, (4, 6.5, 9), strict=True):
+        lift(case, 0, by)
+        case.v[:, 0] = 0
+    assert_within_limits(f"{target}, sink, {options}", cases)
 
 
 @pytest.mark.gpu

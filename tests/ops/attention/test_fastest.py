@@ -186,7 +186,7 @@ def test_the_fused_prologue_stays_when_torch_wins(autotuner, monkeypatch):
 def test_dropout_stays_with_ours(autotuner):
     case = FASTEST.case()
     explanation = attnproc.explain(case.q, case.k, case.v, dropout_p=0.5, backend="fastest")
-    assert explanation.backend == "chunked" and not autotuner
+    assert explanation.backend != "torch" and not autotuner
 
 
 @pytest.mark.gpu

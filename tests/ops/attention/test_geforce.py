@@ -76,7 +76,7 @@ class TensorCores:
     def __init__(self, rounded):
         self.rounded = rounded
 
-    def bind_forward(self, q, k, v, mask, scale):
+    def bind_forward(self, q, k, v, mask, scale, dropout_p):
         p = (torch.einsum("bqhd,bkd->bqhk", q.float(), k[:, :, 0].float()) * scale).softmax(-1)
         chains = [
             self.rounded(torch.einsum("bqhk,bkd->bqhd", (1024 * some).half().float(), values.float())) / 1024

@@ -96,9 +96,7 @@ def _float_descriptor(*block: int) -> Descriptor:
 
 def _forward_variant(problem: Problem, tiling: Tiling, route: int | None) -> Variant:
     tiles = tuning.forward_tiles(problem, tiling)
-    # Biases are most often -10,000, or another number for -inf that no fixed maximum would survive.
-    # A fixed maximum also needs the sum of P as the tensor cores see it, and under dropout they see only a part.
-    always_online = problem.biased or problem.dropout or tiling == "short_kv"
+    always_online = tuning.is_always_online(problem, tiling)
     config = _config(
         problem,
         tiles,

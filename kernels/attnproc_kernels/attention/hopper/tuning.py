@@ -121,6 +121,16 @@ def count_chains(keys: int, queues: int, dq_bytes: int) -> int:
     return min(fitting, key=lambda chains: math.ceil(waiting / chains) * _BYTES_A_TURN + 2 * chains * dq_bytes)
 
 
+def is_always_online(problem: Problem, tiling: Tiling) -> bool:
+    """Whether no other softmax is tried.
+
+    Biases are most often -10,000, or another number for -inf that no fixed maximum would survive. A fixed maximum also
+    needs the sum of P as the tensor cores see it. Under dropout they see only a part, and a wide causal head has no room
+    for them to add it up.
+    """
+    return problem.biased or problem.dropout or (problem.causal and problem.wide) or tiling == "short_kv"
+
+
 def forward_tiles(problem: Problem, tiling: Tiling) -> Tiles:
     width = max(widths(problem))
     narrow = width == 64
@@ -129,14 +139,15 @@ def forward_tiles(problem: Problem, tiling: Tiling) -> Tiles:
         return Tiles(consumers=2, tile_n=64, stages=2, held_stages=1, out_by_q=True, v_tail=v_tail, in_place=not v_tail)
     if tiling == "short_kv":  # A third consumer gains nothing in so few steps.
         return Tiles(consumers=2, tile_n=64, stages=4, held_stages=2, v_tail=v_tail)
-    # Summing on the tensor cores pays only where they wait for the softmax, which float16 makes longer.
-    if tiling == "m128" or problem.mask_dtype is not None:
+    if tiling == "m128" or problem.mask_dtype is not None or problem.causal:
+        # Summing on the tensor cores pays only where they wait for the softmax, which float16 makes longer. But it also
+        # keeps the neighbours of a sink, which language models have in most heads.
+        keeps_neighbours = problem.causal and not is_always_online(problem, tiling)
+        by_product = keeps_neighbours or (narrow and problem.dtype == torch.float16)
         if narrow:
-            return Tiles(
-                consumers=2, tile_n=128, stages=4, held_stages=2, sum_by_product=problem.dtype == torch.float16
-            )
+            return Tiles(consumers=2, tile_n=128, stages=4, held_stages=2, sum_by_product=by_product)
         # These gain nothing from leaving v's padding out.
-        return Tiles(consumers=2, tile_n=128, stages=2, held_stages=2, in_place=True)
+        return Tiles(consumers=2, tile_n=128, stages=2, held_stages=2, sum_by_product=by_product, in_place=True)
     if narrow:
         return Tiles(consumers=3, tile_n=128, stages=4, held_stages=2, sum_by_product=True, in_place=True)
     # Three consumers have no registers for more keys beside a wide head.

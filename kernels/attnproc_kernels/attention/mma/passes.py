@@ -97,7 +97,7 @@ def variant(
         turing=turing,
         few_keys=problem.few_keys,
         always_online=problem.few_keys or problem.dropout,
-        sums_in_pairs=wanted == "float32",
+        sums_in_pairs=wanted == "float32" and not problem.causal,
         float16_accumulation=accumulation == "float16",
         converted=accumulation == "float16" and problem.dtype == torch.bfloat16,
     )

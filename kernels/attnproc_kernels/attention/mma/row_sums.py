@@ -32,7 +32,8 @@ def _partial_sums(x):
 def _rounded_partial_sums(rounded, C: gl.constexpr):
     """Adding in pairs first is cheaper than widening every entry. In fours, its rounding shows on trained inputs.
 
-    Even a pair loses the neighbour of a sink, which shows in the sink's dK. A GeForce card has the time to keep it.
+    Even a pair loses the neighbour of a sink, which shows in the sink's dK. A GeForce card has the time to keep it, and
+    a causal call must take the time, since language models have a sink in most heads.
     """
     return _partial_sums(widen(add_halves(rounded) if C.sums_in_pairs else rounded))
 
