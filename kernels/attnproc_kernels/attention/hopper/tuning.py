@@ -125,8 +125,8 @@ def is_always_online(problem: Problem, tiling: Tiling) -> bool:
     """Whether no other softmax is tried.
 
     Biases are most often -10,000, or another number for -inf that no fixed maximum would survive. A fixed maximum also
-    needs the sum of P as the tensor cores see it. Under dropout they see only a part, and a wide causal head has no room
-    for them to add it up.
+    needs the sum of P as the tensor cores see it. Under dropout they see only a part, and a wide causal head has no
+    room for them to add it up.
     """
     return problem.biased or problem.dropout or (problem.causal and problem.wide) or tiling == "short_kv"
 
