@@ -1,5 +1,6 @@
 """Where the tests run: on the GPU if there is one, otherwise on the CPU with Triton's interpreter."""
 
+import dataclasses
 import functools
 import gc
 import importlib.util
@@ -69,7 +70,10 @@ def pytest_runtest_call(item):
 
 @pytest.fixture(scope="session", autouse=True)
 def quicker_interpreter():
-    """The interpreter patches `triton.language` at every call of a device function. Once a launch is enough."""
+    """The interpreter patches `triton.language` at every call of a device function. Once a launch is enough.
+
+    It also repeats each integer operation in 64 bits, for a check of overflow whose answer only its debug mode reads.
+    """
     if torch.cuda.is_available() or not importlib.util.find_spec("triton"):
         yield
         return
@@ -81,7 +85,11 @@ def quicker_interpreter():
         with mock.patch.object(interpreter, "_patch_lang", functools.cache(interpreter._patch_lang)):
             return launch(*arguments, **options)
 
-    with mock.patch.object(interpreter.GridExecutor, "__call__", launch_patching_once):
+    builder = interpreter.interpreter_builder
+    with (
+        mock.patch.object(interpreter.GridExecutor, "__call__", launch_patching_once),
+        mock.patch.object(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False)),
+    ):
         yield
 
 
