@@ -116,9 +116,13 @@ def test_a_compiled_call_follows_its_argument(dynamic, tolerances):
     assert tolerances == [0.05, 0, 0.1]
 
 
-def test_func_grad_and_a_trace_are_exact(tolerances):
+def test_func_grad_is_exact(tolerances):
+    torch.func.grad(lambda x: Attend()(x).sum())(torch.randn(1, 4, 4, 8))
+    assert set(tolerances) == {0}
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no torch.jit.trace")
+def test_a_trace_is_exact(tolerances):
     x = torch.randn(1, 4, 4, 8)
-    torch.func.grad(lambda x: Attend()(x).sum())(x)
-    traced = torch.jit.trace(Attend(), x, check_trace=False)
-    traced(x)
+    torch.jit.trace(Attend(), x, check_trace=False)(x)
     assert set(tolerances) == {0}
