@@ -35,6 +35,8 @@ def test_layers(name, dynamo, tmp_path):
             exported(stock, stock.tokens.clone(), dynamo, tmp_path / "stock.onnx")
         pytest.skip(f"the stock layer does not export either: {str(error)[:80]}")
     tokens = torch.randn_like(stock.tokens)
+    if name == "hunyuan-video-1.5":  # Its padding sees no key, and an export of SDPA need not give that zeros.
+        stock = exported(stock, stock.tokens.clone(), dynamo, tmp_path / "stock.onnx")
     assert_matches(run(tokens), stock(tokens))
 
 
