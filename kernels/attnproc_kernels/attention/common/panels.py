@@ -74,7 +74,7 @@ def _locate(index, first_head, slots, heads, first_grain, length, TILE: tl.const
     if LONGEST is not None:
         per_head = tl.cdiv(length, TILE)
         slot, rank = schedule.longest_first(
-            index % (slots * per_head), slots, per_head, tl.cdiv(_TILES_A_SECTION, per_head)
+            index % (slots * per_head), slots, per_head, tl.cdiv(_TILES_A_SECTION.value, per_head)
         )
         first = (rank if LONGEST == "last" else per_head - 1 - rank) * TILE
     batch, head = ((first_head + slot) // heads).to(tl.int64), ((first_head + slot) % heads).to(tl.int64)

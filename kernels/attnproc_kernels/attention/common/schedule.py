@@ -51,7 +51,7 @@ def tile_of_queries(index, params, C: tl.constexpr, INDEX_TYPE: tl.constexpr = t
     """The `index`th tile of a forward pass. Where a mask lets it skip keys, later queries are taken to see more."""
     if C.mask.uneven:
         per_head, group = tl.cdiv(params.queries, C.tile_m), params.heads // params.kv_heads
-        per_section = group * tl.cdiv(_TILES_A_SECTION, per_head)
+        per_section = group * tl.cdiv(_TILES_A_SECTION.value, per_head)
         head, m_block = longest_first(index, params.batch * params.heads, per_head, per_section)
         return WorkTile((head // params.heads).to(INDEX_TYPE), (head % params.heads).to(INDEX_TYPE), m_block * C.tile_m)
     else:
