@@ -16,7 +16,7 @@ LIMIT_OF_FLOAT16_IN_FLOAT16 = 1.5  # Each tile's sum is rounded once more, to th
 
 
 def limit_for(case):
-    if case.q.dtype != torch.float16 or case.dropout_p or not ON_GEFORCE or case.backend != "mma":
+    if case.q.dtype != torch.float16 or case.causal or case.dropout_p or not ON_GEFORCE or case.backend != "mma":
         return LIMIT
     backend = "mma" if is_key_mask(case.mask) else "auto"  # as in `Case.attend`
     q = case.q.detach().requires_grad_()

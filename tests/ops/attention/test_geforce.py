@@ -62,6 +62,9 @@ def test_only_cards_that_gain_accumulate_in_float16(pretend, passes_of, architec
         (Problem(BF16, 64, 64), 1, 4096, ("float32", [("mma",)])),
         (Problem(BF16, 64, 64), 4096, 512, ("float32", [("mma",)])),
         (Problem(BF16, 256, 256), 4096, 4096, ("float32", [("mma",)])),
+        (Problem(BF16, 64, 64, causal=True), 4096, 4096, ("float16", [("mma", "float16")])),
+        (Problem(torch.float16, 64, 64, causal=True), 4096, 4096, ("float32", [("mma",)])),
+        (Problem(torch.float16, 64, 64, causal=True, training=True), 4096, 4096, ("float32", [("mma",)] * 2)),
     ],
     ids=str,
 )

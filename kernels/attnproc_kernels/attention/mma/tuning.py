@@ -177,6 +177,8 @@ def widest(kernel: Kernel, architecture: int | None, accumulation: Accumulation 
 
 
 def gains_in_float16(problem: Problem, queries: int, keys: int) -> bool:
+    if problem.causal and problem.dtype == torch.float16:  # Its error would pass 1.25 times SDPA's.
+        return False
     is_long = not problem.few_keys and min(queries, keys) >= TOKENS_FOR_FLOAT16
     return is_long and not problem.dropout and max(problem.dim, problem.v_dim) <= widest("backward", None, "float16")
 
