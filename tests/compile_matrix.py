@@ -112,7 +112,7 @@ MMA = [
     *(Problem(FP16, dim, dim, torch.bool, training=True) for dim in (80, 112, 160)),
     *(Problem(FP16, dim, dim, torch.bool, few_keys=True, training=True) for dim in (40, 80, 128, 160)),
     *(Problem(BF16, dim, dim, torch.bool) for dim in (40, 80, 160, 256)),
-    Problem(FP16, 64, 64, causal=True, training=True, dropout=True),
+    *(Problem(FP16, 64, 64, causal=True, training=True, dropout=dropout) for dropout in (False, True)),
 ]
 # Only the backward kernel takes these.
 MMA_BACKWARD = [Problem(BF16, 128, 128, BF16, mask_by_query=True, prescaled=True, training=True, mask_vector=8)]
