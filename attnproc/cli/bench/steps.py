@@ -86,19 +86,14 @@ def _pack_gradient(layer: Any, inputs: Any, output: Tensor) -> None:
 
 def measure_language(workload: LanguageModel, dtype: torch.dtype, against: str, watch: Stopwatch) -> dict[str, Any]:
     stock, inputs = _load(workload, dtype, watch.device)
-    models = stock, _patched_copy(stock)
-    theirs, ours = (workload.prepare(model, inputs["tokens"]) for model in models)
-    difference = _difference(ours, theirs)  # in eval mode, because each side would draw a dropout of its own
+    patched = _patched_copy(stock)
+    steps = {model: workload.prepare(model, inputs["tokens"]) for model in (stock, patched)}
+    difference = _difference(steps[patched], steps[stock])  # in eval mode, or each would draw a dropout of its own
     if not dispatch.backends_used():
-        raise RuntimeError(f"the patched model runs stock attention:\n{patch(models[1])}")
-    if workload.prepare is train:
-        for model in models:
-            model.train()
-        _difference(ours, theirs)  # which warms both up again, and checks that they stay finite
-    memory = watch.peak_memory(theirs), watch.peak_memory(ours)
-    result = watch.compare(theirs, ours)
-    result["theirs"]["memory"], result["ours"]["memory"] = memory
-    return result | {"difference": difference}
+        raise RuntimeError(f"the patched model runs stock attention:\n{patch(patched)}")
+    for model in steps:
+        model.train(workload.prepare is train)
+    return _compare(lambda model: steps[model](), stock, patched, watch) | {"difference": difference}
 
 
 def measure_cold(denoiser: Denoiser, dtype: torch.dtype, against: str, watch: Stopwatch) -> dict[str, Any]:
