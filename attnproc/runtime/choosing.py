@@ -50,6 +50,7 @@ class Backend(Generic[CallT]):
     variant: Callable[[CallT], tuple[Hashable, ...]] = lambda call: (call,)  # All that decides which code runs.
     accumulation: str = "float32"  # As in `Explanation`.
     own_probe: Probe[CallT] = lambda kernels, call: None  # What it must pass after the operation's.
+    ahead: Callable[..., None] = lambda call, *variant: None  # Compiles side by side what `kernels` will need.
 
 
 def _label(backend: str, accumulation: str) -> str:
@@ -113,8 +114,8 @@ def insist_on(ways: Sequence[Backend[CallT]], call: CallT, probe: Probe[CallT]) 
     return choice
 
 
-def kernels_beside_attention(backend: Backend[CallT], call: CallT, probe: Probe[CallT], settings: Settings) -> Any:
-    """The kernels of an operation before or after attention, or None.
+def beside_attention(backend: Backend[CallT], call: CallT, probe: Probe[CallT], settings: Settings) -> Choice:
+    """The choice for an operation before or after attention.
 
     A user's `backend` names attention's kernels. Here it only says whether Triton is wanted, and so never raises.
     """
@@ -122,7 +123,7 @@ def kernels_beside_attention(backend: Backend[CallT], call: CallT, probe: Probe[
     if (choice := remembered.get(key)) is None:
         choice = first_able([backend] if triton_support.is_wanted(settings) else [], call, probe)
         remember(key, choice, choice)
-    return choice.kernels
+    return choice
 
 
 def _vetted(backend: Backend[CallT], call: CallT, probe: Probe[CallT], warn: bool) -> tuple[Any, str | None]:
@@ -130,6 +131,7 @@ def _vetted(backend: Backend[CallT], call: CallT, probe: Probe[CallT], warn: boo
     key = (backend.name, *variant)
 
     def compile_and_probe() -> None:
+        backend.ahead(call, *variant)
         kernels = backend.kernels(*variant)
         probe(kernels, call)
         backend.own_probe(kernels, call)

@@ -4,7 +4,6 @@ The first call with a layout is checked, gets a backend and is bound to it. A la
 In decoding, the layout leaves out what changes as a cache grows.
 """
 
-import functools
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -15,6 +14,7 @@ from attnproc.ops.attention import backends, fastest, reference, torch_kernels
 from attnproc.ops.attention.arguments import Options, distinct_entries
 from attnproc.runtime import choosing
 from attnproc.runtime.choosing import BackendRefused, Explanation, remembered
+from attnproc.runtime.layouts import bind_readable, layout, packed_copy
 from attnproc.runtime.warnings import warn_once
 from attnproc.settings import Settings
 from attnproc_kernels.attention.problem import DECODING_QUERIES, Forward, Kernels, Problem, length_class
@@ -48,12 +48,12 @@ class Binding:
         """(dq, dk, dv, d_mask). A hook or another library may have held the saved tensors, and changed their layout."""
         if self.kernels is None:
             return reference.backward(d_out, q, k, v, mask, out, stats, seed, self.options)
-        key = (_layout(d_out), _layout(q), _layout(k), _layout(v), mask is None or _layout(mask))
+        key = (layout(d_out), layout(q), layout(k), layout(v), mask is None or layout(mask))
         if (run := self._backwards.get(key)) is None:
             if (run := self._bind_backward(self.kernels, d_out, q, k, v, mask)) is None:
                 return backward(d_out, q, k, v, mask, out, stats, seed, self.options)
             self._backwards[key] = run
-        out = out if out.is_contiguous() and out.data_ptr() % 16 == 0 else _copy(out)
+        out = out if out.is_contiguous() and out.data_ptr() % 16 == 0 else packed_copy(out)
         return run(d_out, q, k, v, mask, out, stats.contiguous(), seed)
 
     def _bind_backward(
@@ -107,19 +107,11 @@ def backward(
     return bound.backward(d_out, q, k, v, mask, out, stats, seed)
 
 
-def _layout(x: Tensor) -> Hashable:
-    return x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % 16
-
-
-def _copy(x: Tensor) -> Tensor:
-    return x.clone(memory_format=torch.contiguous_format)
-
-
 def _binding(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Options) -> Binding:
     growing_key = _growing_key(q, k, v, mask, options)
     if growing_key and (bound := remembered.get(growing_key)):
         return bound
-    key = (options, _layout(q), _layout(k), _layout(v), mask is None or _layout(mask))
+    key = (options, layout(q), layout(k), layout(v), mask is None or layout(mask))
     if bound := remembered.get(key):
         return bound
     explanation, kernels = choice = backends.choose(q, k, v, mask, options)
@@ -142,7 +134,7 @@ def _growing_key(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: 
     if mask is not None:
         of_mask = mask.shape[:3], mask.shape[3:] == (keys,) or mask.shape[3:], *map(bool, mask.stride())
         of_mask += mask.dtype, mask.device
-    return options, _layout(q), length_class(keys), _growing_layout(k), _growing_layout(v), of_mask
+    return options, layout(q), length_class(keys), _growing_layout(k), _growing_layout(v), of_mask
 
 
 def _growing_layout(x: Tensor) -> Hashable:
@@ -155,15 +147,10 @@ def _growing_layout(x: Tensor) -> Hashable:
 def _bind_pass(
     problem: Problem, bind: Callable[..., Any], tokens: tuple[Tensor, ...], mask: Tensor | None, options: Options
 ) -> Callable[..., Any]:
-    readable = [problem.readable(x) for x in tokens]
-    like = (x if as_it_lies else _copy(x) for x, as_it_lies in zip(tokens, readable, strict=True))
-    run = bind(*like, mask, options.scale, options.dropout_p)
-    return run if all(readable) else functools.partial(_run_on_copies, run, readable)
+    def bind_tokens(*like: Tensor) -> Callable[..., Any]:
+        return bind(*like, mask, options.scale, options.dropout_p)
 
-
-def _run_on_copies(run: Callable[..., Any], readable: list[bool], *tensors: Any) -> Any:
-    tokens = (x if as_it_lies else _copy(x) for x, as_it_lies in zip(tensors, readable, strict=False))
-    return run(*tokens, *tensors[len(readable) :])
+    return bind_readable(bind_tokens, tokens, [problem.readable(x) for x in tokens])
 
 
 def _warn_of_chunked_math(explanation: Explanation, device: torch.device, settings: Settings) -> None:

@@ -27,11 +27,13 @@ def autocast(*tensors: Any) -> tuple[Any, ...]:
     if device == "meta" or not torch.is_autocast_enabled(device):
         return tensors
     dtype = torch.get_autocast_dtype(device)
+    return tuple([x if x is None or x.dtype == dtype else _cast(x, dtype) for x in tensors])
 
-    def cast(x: Tensor) -> Tensor:
-        return x.to(dtype) if (stored := without_repeats(x)) is x else stored.to(dtype).expand(x.shape)
 
-    return tuple(cast(x) if x is not None and x.is_floating_point() and x.itemsize < 8 else x for x in tensors)
+def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    if not x.is_floating_point() or x.itemsize == 8:
+        return x
+    return x.to(dtype) if (stored := without_repeats(x)) is x else stored.to(dtype).expand(x.shape)
 
 
 @torch.library.custom_op("attnproc::attention", mutates_args=())

@@ -1,18 +1,22 @@
 """Run each stream on its kernel if there is one that passed the self-check, and otherwise on the reference.
 
-The backward pass needs only the forward pass's inputs, so either pass can fall back without the other.
+The backward pass needs only the forward pass's inputs, so either pass can fall back without the other. The first call
+with a layout is checked and bound. A later one is a look-up and a launch.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from importlib import import_module
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from attnproc.ops.prologue import probe, reference
 from attnproc.ops.prologue.probe import Call
-from attnproc.runtime import triton_support
-from attnproc.runtime.choosing import Backend, kernels_beside_attention
+from attnproc.runtime import choosing, triton_support
+from attnproc.runtime.choosing import Backend, remembered
+from attnproc.runtime.layouts import bind_readable, layout
 from attnproc.settings import Settings
 from attnproc_kernels.prologue import Form, Stream
 
@@ -32,29 +36,44 @@ TRITON = Backend("prologue", _refusals, _launchers)
 
 
 def forward(streams: Sequence[Stream], settings: Settings) -> Tensor:
-    batch, _, heads, dim = streams[0].x.shape
-    lengths = [stream.x.shape[1] for stream in streams]
-    out = streams[0].x.new_empty((batch, sum(lengths), heads, dim))
-    for stream, part in zip(streams, out.split_with_sizes(lengths, 1) if len(streams) > 1 else [out], strict=True):
-        form = Form.of(stream)
-        if launchers := _vetted_launchers(form, stream, "forward", settings):
-            launchers.forward(form, stream, part)
+    x = streams[0].x
+    if len(streams) == 1:
+        out = torch.empty_like(x, memory_format=torch.contiguous_format)
+        parts: Sequence[Tensor] = (out,)
+    else:
+        (batch, _, heads, dim), lengths = x.shape, [stream.x.shape[1] for stream in streams]
+        out = x.new_empty((batch, sum(lengths), heads, dim))
+        parts = out.split_with_sizes(lengths, 1)
+    for stream, part in zip(streams, parts, strict=True):
+        tensors = *stream.tensors(), part
+        if launch := _bound("forward", stream, tensors, settings):
+            launch(*tensors)
         else:
             part.copy_(reference.forward(stream))
     return out
 
 
 def backward(d_out: Tensor, stream: Stream, affine_grad: bool, settings: Settings) -> tuple[Tensor, Tensor | None]:
-    form = Form.of(stream)
-    if launchers := _vetted_launchers(form, stream, "affine backward" if affine_grad else "backward", settings):
-        return launchers.backward(form, d_out, stream, affine_grad)
+    tensors = *stream.tensors(), d_out
+    if run := _bound("affine backward" if affine_grad else "backward", stream, tensors, settings):
+        return run(*tensors)
     return reference.backward(d_out, stream, affine_grad)
 
 
-def _vetted_launchers(form: Form, stream: Stream, task: str, settings: Settings) -> Any:
-    if not _in_bounds(form, stream):
+def _bound(task: str, stream: Stream, tensors: Sequence[Any], settings: Settings) -> Callable[..., Any] | None:
+    """A function of the stream's tensors, and then of the output or its gradient. None where the reference serves."""
+    key = task, settings, stream.recipe(), *[x is None or layout(x) for x in tensors]
+    if run := remembered.get(key):
+        return run
+    if not _in_bounds(form := Form.of(stream), stream):
         return None
-    return kernels_beside_attention(TRITON, Call(form, task, stream.x.device), probe.check, settings)
+    choice = choosing.beside_attention(TRITON, Call(form, task, stream.x.device), probe.check, settings)
+    if (launchers := choice.kernels) is None:
+        return None
+    bind = partial(launchers.bind, form, task, stream.norm.eps, stream.norm.gain)
+    run = bind_readable(bind, tensors, launchers.readable(form, task, tensors))
+    choosing.remember(key, choice, run)
+    return run
 
 
 def _in_bounds(form: Form, stream: Stream) -> bool:

@@ -16,13 +16,6 @@ from attnproc_kernels.prologue import Form, Norm, Rope, Stream
 _PER_STREAM = 5
 
 
-def recipe(stream: Stream) -> tuple[str, float, bool, bool, float, bool]:
-    """What is done to a stream, apart from the tensors that it is done with."""
-    _, norm, rope = stream
-    pairwise, split = (False, False) if rope is None else rope[2:]
-    return norm.kind, norm.eps, norm.across_heads, pairwise, norm.gain, split
-
-
 def flatten(streams: Sequence[Stream]) -> tuple[list[Tensor], tuple[Any, ...]]:
     """The tensors that exist, and the other arguments that describe streams of one recipe to an operator.
 
@@ -30,7 +23,7 @@ def flatten(streams: Sequence[Stream]) -> tuple[list[Tensor], tuple[Any, ...]]:
     """
     slots = [tensor for stream in streams for tensor in stream.tensors()]
     present = [tensor is not None for tensor in slots]
-    return [tensor for tensor in slots if tensor is not None], (present, *recipe(streams[0]))
+    return [tensor for tensor in slots if tensor is not None], (present, *streams[0].recipe())
 
 
 def _unflatten(
@@ -114,21 +107,23 @@ def _save(ctx: Any, tensors: Sequence[Tensor], settings: Settings, *description:
 def _gradients(ctx: Any, d_out: Tensor, needed: Sequence[bool]) -> list[Tensor | None]:
     """One for each of the flattened tensors."""
     streams = _unflatten(ctx.saved_tensors, *ctx.description)
-    d_parts = d_out.split_with_sizes([stream.x.shape[1] for stream in streams], 1)
+    d_parts = d_out.split_with_sizes([stream.x.shape[1] for stream in streams], 1) if len(streams) > 1 else (d_out,)
+    needs_the_reference, present = _needs_the_reference(d_out), ctx.description[0]
     gradients: list[Tensor | None] = []
-    for stream, d_part in zip(streams, d_parts, strict=True):
-        tensors, description = flatten([stream])
-        wanted = needed[len(gradients) : len(gradients) + len(tensors)]
+    for index, (stream, d_part) in enumerate(zip(streams, d_parts, strict=True)):
+        count = sum(present[index * _PER_STREAM : (index + 1) * _PER_STREAM])
+        wanted = needed[len(gradients) : len(gradients) + count]
         tables = 0 if stream.rope is None else 2
-        affine_grad = any(wanted[1 : len(wanted) - tables])
-        if _needs_the_reference(d_part):
+        affine_grad = any(wanted[1 : count - tables])
+        if needs_the_reference:
             dx, d_affine = reference.backward(d_part, stream, affine_grad)
         elif is_plain(d_part):
             dx, d_affine = backends.backward(d_part, stream, affine_grad, ctx.settings)
         else:
+            tensors, description = flatten([stream])
             dx, d_affine = prologue_backward(d_part, affine_grad, tensors, ctx.settings.backend, *description)
         found = [dx, *d_affine.unbind()] if affine_grad and d_affine is not None else [dx]
-        gradients += [*found, *[None] * (len(tensors) - len(found))]
+        gradients += [*found, *[None] * (count - len(found))]
         if tables and any(wanted[-tables:]):  # They were constants when the call was traced.
             gradients[-tables:] = reference.table_gradients(d_part, stream)
     return gradients
@@ -155,10 +150,10 @@ class EagerPrologue(torch.autograd.Function):
     """`prologue` without the dispatcher, which would take more host time than the launches do."""
 
     @staticmethod
-    def forward(ctx: Any, settings: Settings, description: tuple[Any, ...], *tensors: Tensor) -> Tensor:
+    def forward(ctx: Any, settings: Settings, streams: Sequence[Stream], description: Any, *tensors: Tensor) -> Tensor:
         _save(ctx, tensors, settings, *description)
-        return backends.forward(_unflatten(tensors, *description), settings)
+        return backends.forward(streams, settings)
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *_gradients(ctx, d_out, ctx.needs_input_grad[2:])
+        return None, None, None, *_gradients(ctx, d_out, ctx.needs_input_grad[3:])

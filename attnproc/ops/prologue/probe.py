@@ -34,12 +34,17 @@ def check(launchers: Any, call: Call) -> None:
         return Stream(to[0], Norm(form.kind, 0.25, form.across_heads, to[1], to[2], 0.75), rope), to[5]
 
     (stream, d_out_there), (exact, exact_d_out) = moved(device), moved(torch.float32)
+
+    def run(last: Any) -> Any:
+        tensors = *stream.tensors(), last
+        return launchers.bind(form, task, stream.norm.eps, stream.norm.gain, *tensors)(*tensors)
+
     if task == "forward":
         out = stream.x.new_zeros((2, 12, form.heads, form.dim))[:, 1:]
-        launchers.forward(form, stream, out)
+        run(out)
         compare("normed output", out, reference.forward(exact), dtype)
     else:
-        results = launchers.backward(form, d_out_there, stream, task == "affine backward")
+        results = run(d_out_there)
         expected = reference.backward(exact_d_out, exact, task == "affine backward")
         for result, wanted in zip(results, expected, strict=True):
             if wanted is not None:

@@ -7,7 +7,7 @@ from torch import Tensor
 from attnproc.ops.swiglu import probe, reference
 from attnproc.ops.swiglu.probe import Call
 from attnproc.runtime import triton_support
-from attnproc.runtime.choosing import Backend, kernels_beside_attention
+from attnproc.runtime.choosing import Backend, beside_attention
 from attnproc.settings import Settings
 
 TRITON: Backend[Call] = Backend(
@@ -18,5 +18,5 @@ TRITON: Backend[Call] = Backend(
 
 
 def forward(attended: Tensor, mlp: Tensor, settings: Settings) -> Tensor:
-    kernel = kernels_beside_attention(TRITON, Call(mlp.dtype, mlp.device), probe.check, settings)
+    kernel = beside_attention(TRITON, Call(mlp.dtype, mlp.device), probe.check, settings).kernels
     return (kernel if kernel and kernel.supports(attended, mlp) else reference).forward(attended, mlp)

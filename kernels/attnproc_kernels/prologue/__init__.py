@@ -42,6 +42,12 @@ class Stream(NamedTuple):
         cos, sin = (None, None) if self.rope is None else self.rope[:2]
         return self.x, self.norm.weight, self.norm.bias, cos, sin
 
+    def recipe(self) -> tuple[str, float, bool, bool, float, bool]:
+        """What is done to it, apart from the tensors that it is done with."""
+        _, norm, rope = self
+        pairwise, split = (False, False) if rope is None else rope[2:]
+        return norm.kind, norm.eps, norm.across_heads, pairwise, norm.gain, split
+
 
 class Form(NamedTuple):
     """Everything about a stream that decides which code runs. The batch size, lengths and strides do not."""

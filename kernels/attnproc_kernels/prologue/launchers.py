@@ -1,15 +1,15 @@
 """Tensors to the prologue's kernels: which variant runs, on what grid."""
 
-import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from attnproc_kernels.prologue import Form, Stream, kernels
-from attnproc_kernels.runtime.launch import Pointer, Strides, Variant
+from attnproc_kernels.prologue import Form, kernels
+from attnproc_kernels.runtime.launch import Pointer, Strides, Variant, allocator
 
 TASKS = ("forward", "backward", "affine backward")
 _DTYPES = {torch.float16, torch.bfloat16, torch.float32, None}
@@ -26,24 +26,39 @@ def supports(form: Form) -> bool:
     return form.dim % 2 == 0 and 0 < tile <= _LARGEST_TILE and _DTYPES.issuperset(form.dtypes)
 
 
-def forward(form: Form, stream: Stream, out: Tensor) -> None:
-    """Write the stream into `out`, which is some of the tokens of a contiguous tensor."""
-    x, *others = _readable_tensors(form, stream)
-    launch, _ = _bind(form, "forward", *_extent(stream), x.stride(), out.stride(), out.stride())
-    launch(x, *others, out)
+def readable(form: Form, task: str, tensors: Sequence[Tensor | None]) -> list[bool]:
+    """For each of `bind`'s tensors, whether the kernel can take it as it lies. It can take a contiguous copy of any."""
+    x, *constants, last = tensors
+    vector = _vector(form)
+    dense = [each is None or (each.is_contiguous() and _has_whole_vectors(each, vector)) for each in constants]
+    return [_has_whole_vectors(x, vector), *dense, task == "forward" or _has_whole_vectors(last, vector)]
 
 
-def backward(form: Form, d_out: Tensor, stream: Stream, affine_grad: bool) -> tuple[Tensor, Tensor | None]:
-    """The gradient of x and, if asked for, those of the weight and any bias as the rows of one float32 tensor."""
-    x, *others = _readable_tensors(form, stream)
-    d_out, dx = _readable(d_out, _vector(form)), x.new_empty(x.shape)
-    task = "affine backward" if affine_grad else "backward"
-    launch, programs = _bind(form, task, *_extent(stream), x.stride(), dx.stride(), d_out.stride())
-    rows = 1 if stream.norm.bias is None else 2
-    sums = x.new_empty((programs, rows, form.norm_width), dtype=torch.float32) if affine_grad else None
-    launch(x, *others, dx, d_out, sums)
-    # Partial sums added in a fixed order, where atomics would give other bits on every run.
-    return dx, None if sums is None else sums.sum(0)
+def bind(form: Form, task: str, eps: float, gain: float, *tensors: Any) -> Callable[..., Any]:
+    """A function of tensors that are laid out as these, which are those of a `Stream` and one more.
+
+    The forward pass writes into that one, which is some of the tokens of a contiguous tensor. The backward pass takes
+    it for the incoming gradient. It returns the gradient of x and, if affine, those of the weight and any bias as the
+    rows of one float32 tensor.
+    """
+    x, _, bias, cos, _, last = tensors
+    chosen, (batch, tokens, _, _) = variant(form, task), x.shape
+    per_sample = cdiv(tokens, chosen.config.tile_tokens * chosen.config.tiles)
+    result = last if task == "forward" else torch.empty(x.shape, device="meta")
+    unrotated = tokens if cos is None else tokens - cos.shape[0]
+    params = kernels.Params(tokens, per_sample, unrotated, eps, gain, *map(Strides.of, (x, result, last)))
+    launch = chosen.bind(x.device, batch * per_sample, params)
+    if task == "forward":
+        return launch
+    new_dx, sums_shape = allocator(x, x.shape), (batch * per_sample, 1 if bias is None else 2, form.norm_width)
+
+    def backward(x: Tensor, weight: Any, bias: Any, cos: Any, sin: Any, d_out: Tensor) -> tuple[Tensor, Tensor | None]:
+        dx, sums = new_dx(x), x.new_empty(sums_shape, dtype=torch.float32) if task == "affine backward" else None
+        launch(x, weight, bias, cos, sin, dx, d_out, sums)
+        # Partial sums added in a fixed order, where atomics would give other bits on every run.
+        return dx, None if sums is None else sums.sum(0)
+
+    return backward
 
 
 def variant(form: Form, task: str) -> Variant:
@@ -56,7 +71,7 @@ def variant(form: Form, task: str) -> Variant:
     kernel, dtypes = kernels.forward, [*form.dtypes, form.dtypes[0]]
     if task != "forward":
         kernel, dtypes = kernels.backward, [*dtypes, form.dtypes[0], torch.float32 if affine_grad else None]
-    pointers = tuple(None if dtype is None else Pointer(dtype, vector) for dtype in dtypes)
+    pointers = tuple(None if dtype is None else Pointer(dtype, min(vector, 16 // dtype.itemsize)) for dtype in dtypes)
     warps = tokens * heads * dim // _ELEMENTS_PER_WARP
     return Variant(kernel, pointers, kernels.Params, config, vector, warps)
 
@@ -77,34 +92,11 @@ def representative_variants(half: torch.dtype) -> Iterator[Variant]:
     return (variant(form, task) for form in forms for task in TASKS)
 
 
-def _extent(stream: Stream) -> tuple[torch.device, int, int, int, tuple[float, float]]:
-    x, norm, rope = stream
-    return x.device, x.shape[0], x.shape[1], 0 if rope is None else rope.cos.shape[0], (norm.eps, norm.gain)
-
-
-@functools.lru_cache(maxsize=1024)
-def _bind(
-    form: Form, task: str, device: torch.device, batch: int, tokens: int, rotated: int, norm: tuple, *strides: tuple
-) -> tuple[Callable[..., None], int]:
-    chosen = variant(form, task)
-    per_sample = cdiv(tokens, chosen.config.tile_tokens * chosen.config.tiles)
-    params = kernels.Params(tokens, per_sample, tokens - rotated, *norm, *(Strides(*each[:3]) for each in strides))
-    return chosen.bind(device, batch * per_sample, params), batch * per_sample
-
-
 def _vector(form: Form) -> int:
     return math.gcd(16 // form.dtypes[0].itemsize, form.dim // 2 if form.split else form.dim)
 
 
-def _readable_tensors(form: Form, stream: Stream) -> list:
-    vector = _vector(form)
-    _, *others = stream.tensors()
-    return [_readable(stream.x, vector), *(t if t is None else _readable(t.contiguous(), vector) for t in others)]
-
-
-def _readable(x: Tensor, vector: int) -> Tensor:
-    """x itself if its rows can be loaded `vector` elements at a time, and otherwise a copy."""
+def _has_whole_vectors(x: Any, vector: int) -> bool:
+    """Whether its rows can be loaded `vector` elements at a time."""
     *outer, last = x.stride()
-    if last == 1 and math.gcd(x.data_ptr() // x.itemsize, *outer) % vector == 0:
-        return x
-    return x.clone(memory_format=torch.contiguous_format)
+    return last == 1 and x.data_ptr() % min(vector * x.itemsize, 16) == 0 and math.gcd(*outer) % vector == 0

@@ -3,6 +3,7 @@
 import collections
 import warnings
 from dataclasses import replace
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -171,9 +172,10 @@ def test_the_report_does_not_pass_torchs_kernel_off_as_ours(autotuner):
 def test_the_fused_prologue_stays_when_torch_wins(autotuner, monkeypatch):
     from attnproc_kernels.prologue import launchers
 
+    launched = mock.Mock(side_effect=lambda run, *tensors: run(*tensors))
     monkeypatch.setattr(triton_support, "interpreting", lambda: False)  # So that the interpreter is not passed over.
     monkeypatch.setattr(prologue_backends, "TRITON", replace(prologue_backends.TRITON, refusals=lambda call: ()))
-    monkeypatch.setattr(launchers, "forward", launched := mock.Mock(wraps=launchers.forward))
+    monkeypatch.setattr(launchers, "bind", lambda *call, bind=launchers.bind: partial(launched, bind(*call)))
     model, inputs = denoiser("flux", device=DEVICE)
     attnproc.patch(model, "fastest")
     with torch.no_grad():

@@ -1,4 +1,5 @@
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -7,8 +8,10 @@ from torch.autograd import forward_ad
 from attnproc import dispatch
 from attnproc.ops.prologue import operator, reference
 from attnproc.ops.prologue.function import prologue
+from attnproc.runtime import choosing
 from attnproc.settings import Settings
-from attnproc_kernels.prologue import launchers
+from attnproc_kernels.prologue import kernels, launchers
+from attnproc_kernels.runtime.launch import Variant
 from tests.ops.prologue.streams import assert_exact_to_rounding, exact, incoming, ours, stream, trainable
 
 pytestmark = pytest.mark.filterwarnings("error::attnproc.dispatch.FallbackWarning")
@@ -35,8 +38,14 @@ FORMS = {
 @pytest.fixture
 def launches(monkeypatch):
     """The tasks of the kernels that were launched."""
-    tasks, bind = [], launchers._bind
-    monkeypatch.setattr(launchers, "_bind", lambda form, task, *rest: tasks.append(task) or bind(form, task, *rest))
+    tasks, bind = [], launchers.bind
+
+    def bind_logging(form, task, *rest):
+        run = bind(form, task, *rest)
+        return lambda *tensors: tasks.append(task) or run(*tensors)
+
+    monkeypatch.setattr(launchers, "bind", bind_logging)
+    choosing.remembered.clear()
     return tasks
 
 
@@ -92,6 +101,16 @@ def test_unaligned_weights_and_strided_tables(device):
     norm = norm._replace(weight=_shifted(norm.weight), bias=_shifted(norm.bias))
     rope = rope._replace(cos=rope.cos.T.contiguous().T, sin=_shifted(rope.sin))
     assert_exact_to_rounding([aligned._replace(norm=norm, rope=rope)])
+
+
+def test_a_bound_layout_serves_other_values_but_not_another_eps_or_gain(device, launches):
+    first = stream(device, torch.float16)
+    others = [first._replace(norm=first.norm._replace(**change)) for change in ({"eps": 0.5}, {"gain": 0.5})]
+    assert_exact_to_rounding([first])
+    with mock.patch.object(launchers, "bind", side_effect=AssertionError):
+        assert_exact_to_rounding([stream(device, torch.float16)])
+    for other in others:
+        assert_exact_to_rounding([other])
 
 
 def test_offsets_beyond_32_bits(device):
@@ -175,13 +194,12 @@ def _off_by_a_token(launch):
 @pytest.mark.parametrize("task", ["forward", "affine backward"])
 @pytest.mark.parametrize("fault", [_off_by_a_token, lambda launch: lambda *tensors: None], ids=["wrong", "idle"])
 def test_a_faulty_kernel_gives_the_right_result_and_one_warning(device, monkeypatch, request, task, fault):
-    bind = launchers._bind
+    bind, kernel = Variant.bind, kernels.forward if task == "forward" else kernels.backward
 
-    def bind_faulty(form, bound_task, *rest):
-        launch, programs = bind(form, bound_task, *rest)
-        return fault(launch) if bound_task == task else launch, programs
+    def bind_faulty(variant, *rest):
+        return fault(bind(variant, *rest)) if variant.kernel is kernel else bind(variant, *rest)
 
-    monkeypatch.setattr(launchers, "_bind", bind_faulty)
+    monkeypatch.setattr(Variant, "bind", bind_faulty)
     dispatch.forget()
     request.addfinalizer(dispatch.forget)
     with warnings.catch_warnings(record=True) as caught:
