@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from attnproc.integrations import expected_calls, stock_path
+from attnproc.ops.attention import foresight
 from attnproc.ops.attention.serving import ExpectedCalls, forewarning
 from attnproc.processors.stock import DISPATCH, SDPA, is_stock
 from attnproc.processors.switching import (
@@ -84,6 +85,7 @@ def _make_stock(model: nn.Module, chosen: set[nn.Module]) -> None:
     for part in filter(chosen.__contains__, _transformers_models(model)):
         _unpatch_transformers_model(part)
     for module in filter(chosen.__contains__, _modules(model)):
+        foresight.expect(module, [], "auto")
         if processor_of(module) is not None:
             switch_layer(module, None)
         if stock_class(module) is not type(module):
@@ -134,6 +136,8 @@ def _patch_model(model: nn.Module, settings: Settings, kept: set[nn.Module]) -> 
             found.notes.update([note] if note else [])
 
     trains = any(weight.requires_grad for weight in model.parameters())
+    for module in model.modules():
+        foresight.expect(module, expected_calls.of_unet(module), settings.backend)
     covered: set[nn.Module] = set()
     for part in _transformers_models(model):
         covered.update(part.modules())

@@ -1,4 +1,4 @@
-"""The calls that an attention layer will make, as far as its attributes tell. Only the report depends on them."""
+"""The calls that an attention layer will make, as far as its attributes tell. No result depends on them."""
 
 import functools
 import inspect
@@ -7,6 +7,7 @@ from types import CodeType
 import torch
 from torch import nn
 
+from attnproc.ops.attention import foresight
 from attnproc.ops.attention.serving import ExpectedCall, ExpectedCalls
 
 # Neither library gives its layers a common interface, so these are the names in use, the most telling first.
@@ -16,6 +17,7 @@ _QUERY_PROJECTIONS = ("to_q", "q_proj", "query", "to_query", "q")
 _WIDTHS = ("inner_dim", "embed_dim", "hidden_size", "dim")
 _DROPOUTS = ("attention_dropout", "attn_dropout", "attention_probs_dropout_prob", "dropout_prob", "dropout")
 _COMPUTED_IN = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_CLIP_TOKENS = 77
 
 
 def of_diffusers(layer: nn.Module, model: nn.Module, trains: bool) -> ExpectedCalls | None:
@@ -46,6 +48,22 @@ def of_transformers(layer: nn.Module, model: nn.Module, trains: bool, causal: bo
     if vars(layer).get("is_causal") is True and not usual.training:
         others["in decoding"] = usual._replace(causal=False, queries=1)
     return _with_variations(usual, others)
+
+
+def of_unet(model: nn.Module) -> list[foresight.Layer]:
+    """The layers of a UNet or a ControlNet, each of whose levels needs other kernels. A transformer's are all alike."""
+    blocks = dict(model.named_children())
+    down, up = (list(blocks[name].children()) if name in blocks else [] for name in ("down_blocks", "up_blocks"))
+    if not down:
+        return []
+    lowest, layers = len(down) - 1, []
+    middle = [blocks["mid_block"]] if "mid_block" in blocks else []
+    for halvings, block in *enumerate(down), *((lowest - i, x) for part in (middle, up) for i, x in enumerate(part)):
+        for layer in block.modules():
+            is_cross = vars(layer).get("is_cross_attention")
+            if is_cross is not None and (call := _shared_traits(layer, model, False)):
+                layers.append(foresight.Layer(call.heads, call.dim, halvings, _CLIP_TOKENS if is_cross else None))
+    return layers
 
 
 def made_causal(model: nn.Module) -> set[nn.Module]:

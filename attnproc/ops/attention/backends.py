@@ -1,6 +1,6 @@
 """Attention's backends, fastest first, and the choice among them."""
 
-from collections.abc import Callable, Collection, Hashable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from attnproc.ops.attention import fastest, probe
+from attnproc.ops.attention import fastest, foresight, probe
 from attnproc.ops.attention.arguments import Call, Options, check_arguments, check_size
 from attnproc.ops.attention.tolerance.choice import within
 from attnproc.runtime import choosing, triton_support
 from attnproc.runtime.choosing import Backend, Choice
+from attnproc.runtime.compiling import compile_ahead
 from attnproc_kernels.attention.hopper import tuning as hopper_tuning
 from attnproc_kernels.attention.hopper.tuning import Tiling
 from attnproc_kernels.attention.mma import tuning as mma_tuning
@@ -130,18 +131,46 @@ def _variant(name: str, call: Call, backward_from: str | None = None) -> tuple[H
     return call.problem, call.device, *((entry.family, *entry.tiling(call)) for entry in entries)
 
 
-def _kernels(problem: Problem, device: torch.device, *chosen: tuple[Any, ...]) -> Kernels:
+def _build(problem: Problem, chosen: Sequence[tuple[Any, ...]], card: Any) -> Kernels:
     from attnproc_kernels.attention.common.binder import Binder
-    from attnproc_kernels.runtime.launch import Card
 
     def build(which: str, family: str, *tiling: Hashable) -> Any:
         passes = import_module(f"attnproc_kernels.attention.{family}.passes")
-        return getattr(passes, which)(problem, Card.of(device), *tiling)
+        return getattr(passes, which)(problem, card, *tiling)
 
     return Binder(problem, *(build(which, *each) for which, each in zip(("forward", "backward"), chosen, strict=False)))
 
 
-BACKENDS = {name: Backend(name, entry.refusals, _kernels, partial(_variant, name)) for name, entry in FORWARD.items()}
+def _kernels(problem: Problem, device: torch.device, *chosen: tuple[Any, ...]) -> Kernels:
+    from attnproc_kernels.runtime.launch import Card
+
+    return _build(problem, chosen, Card.of(device))
+
+
+def _compile_ahead(call: Call, *variant: Any) -> None:
+    """This call's kernels for both passes, and those of the calls that will probably follow."""
+    foreseen = (_likely_variant(*each) for each in foresight.after(call))
+    variants: list[Any] = [variant, *filter(None, foreseen)]
+    *dims, last = sorted({problem.dim for problem, *_ in variants})
+    what = f"head dims {', '.join(map(str, dims))} and {last}" if dims else f"head dim {last}"
+    what = f"{str(call.problem.dtype).removeprefix('torch.')} attention at {what}"
+    what += ", forward and backward" * call.problem.training
+    compile_ahead([partial(_build, problem, chosen) for problem, _, *chosen in variants], call.device, what)
+
+
+def _likely_variant(call: Call, name: str) -> tuple[Hashable, ...] | None:
+    """The one that the backend of that name gives the call, if nothing fails."""
+    if name in ("auto", "fastest"):
+        ways = [way for way in _automatic(call) if not any(passed_over(way, call))]
+    else:
+        ways = _accumulations(BACKENDS[name], call) if name in BACKENDS else []
+    return next((way.variant(call) for way in ways if not any(way.refusals(call))), None)
+
+
+BACKENDS = {
+    name: Backend(name, entry.refusals, _kernels, partial(_variant, name), ahead=_compile_ahead)
+    for name, entry in FORWARD.items()
+}
 
 
 def _accumulations(backend: Backend[Call], call: Call) -> list[Backend[Call]]:

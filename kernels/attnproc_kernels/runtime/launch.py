@@ -11,7 +11,6 @@ from one launch to the next go among the tensors, as `Integers`.
 
 import dataclasses
 import functools
-import importlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NewType, get_type_hints
@@ -21,9 +20,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource, CompiledKernel
+from triton.compiler import CompiledKernel
 
-from attnproc_kernels.runtime import DoesNotFit, cards, cuda_driver, interpreter, targets
+from attnproc_kernels.runtime import DoesNotFit, cards, compiler, cuda_driver, interpreter, targets
 
 Offset = NewType("Offset", int)
 """A 64-bit field of params. A plain int has 32 bits."""
@@ -61,6 +60,7 @@ class Card:
     shared_memory: int
     multiprocessors: int
     device: int | None = None  # for CUDA's driver, where the card is at hand
+    on_paper: bool = False  # Every variant is taken to fit it, so that choosing one compiles nothing.
 
     @staticmethod
     @functools.cache
@@ -133,15 +133,19 @@ class Variant:
         return _compile(self, target)
 
     def shared_memory(self, card: Card) -> int:
-        return 0 if card.target is None else self.compile(card.target).metadata.shared
+        return 0 if card.target is None or card.on_paper else self.compile(card.target).metadata.shared
 
     def tensor_memory(self, card: Card) -> int:
         """In columns. Only Blackwell's data-centre cards have any."""
-        return (card.target and getattr(self.compile(card.target).metadata, "tmem_size", None)) or 0
+        if card.target is None or card.on_paper:
+            return 0
+        return getattr(self.compile(card.target).metadata, "tmem_size", None) or 0
 
     def local_memory(self, card: Card) -> int:
         """The bytes a thread that its spills take. 0 where there is no driver to ask."""
-        return 0 if card.device is None else cuda_driver.local_memory(self.compile(card.target), card.device)
+        if card.device is None or card.on_paper:
+            return 0
+        return cuda_driver.local_memory(self.compile(card.target), card.device)
 
     def bind(
         self, device: torch.device, programs: int, params: Any, views: Iterable[Tensor] = ()
@@ -229,15 +233,12 @@ def _compile(variant: Variant, target: GPUTarget) -> CompiledKernel:
         elif isinstance(tensor, Integers):
             multiples |= {path: variant.vector for path, kind in _fields(tensor.kind, (index,)) if kind is Stride}
     hints = {path: [["tt.divisibility", multiple]] for path, multiple in multiples.items()}
-    source = ASTSource
-    if variant.kernel.is_gluon():  # Gluon is experimental: a change in it must not take the portable kernels along.
-        source = importlib.import_module("triton.experimental.gluon._runtime").GluonASTSource
     # With fusion off, a product and a sum merge only where we write fma, so both passes round a score alike.
     options = {"num_warps": variant.warps, "num_stages": variant.stages, "enable_fp_fusion": False}
     options["sanitize_overflow"] = False  # Dropout's arithmetic wraps, under TRITON_DEBUG too.
     if variant.registers and target.backend == "cuda":
         options["maxnreg"] = variant.registers
-    return triton.compile(source(variant.kernel, signature, constants, hints), target, options)
+    return compiler.compile_kernel(variant.kernel, (signature, constants, hints), target, options)
 
 
 def _bind_through_driver(

@@ -12,6 +12,7 @@ from attnproc.ops.attention.arguments import Call
 from attnproc.ops.attention.tolerance import outcomes, probe
 from attnproc.runtime import choosing
 from attnproc.runtime.choosing import Backend, Choice
+from attnproc.runtime.compiling import compile_ahead
 from attnproc_kernels.attention.hopper.tuning import choose_tiling
 from attnproc_kernels.attention.problem import Forward, Problem
 from attnproc_kernels.runtime import cards
@@ -51,9 +52,13 @@ def _kernels(problem: Problem, device: torch.device, family: str, skips: bool, *
     from attnproc_kernels.attention.tolerance.kernels import TolerantKernels
     from attnproc_kernels.runtime.launch import Card
 
-    card = Card.of(device)
     passes = import_module(f"attnproc_kernels.attention.{family}.passes")
-    return TolerantKernels(problem, card, FamilyRoutes(passes.routes(problem, card, *options)), skips)
+
+    def build(card: Card) -> TolerantKernels:
+        return TolerantKernels(problem, card, FamilyRoutes(passes.routes(problem, card, *options)), skips)
+
+    compile_ahead([build], device, f"a tolerance at head dim {problem.dim}")
+    return build(Card.of(device))
 
 
 @dataclass(frozen=True)

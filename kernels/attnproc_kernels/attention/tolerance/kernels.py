@@ -20,7 +20,7 @@ class TolerantKernels:
         self.problem, self.routes, self.rules = problem, routes, rules or Rules(problem.dim)
         self.skips, self.quantises = skips, QUANTISED in routes.variants
         self.plan_variants = compile_plan(problem, card, self.rules, skips, self.quantises)
-        self.variants = {**self.plan_variants, **routes.variants}
+        self.variants = {**routes.variants, **self.plan_variants}
 
     def bind(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, tolerance: float) -> Run:
         planner = Planner(self.plan_variants, self.rules, (q, k, v, mask), scale, tolerance)
