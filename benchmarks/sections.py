@@ -5,8 +5,9 @@ from functools import partial
 from attnproc.cli.bench.kernels import measure_passes
 from attnproc.cli.bench.plan import Section
 from attnproc.cli.shapes import SHAPES
-from benchmarks import profiles, selfcheck_cost, small_wan, tolerance, training_examples
+from benchmarks import layers, profiles, selfcheck_cost, small_wan, tolerance, training_examples
 from benchmarks.denoisers.calls import CALLS
+from benchmarks.layers import LAYERS
 from benchmarks.profiles import CASES
 from benchmarks.real_inputs import INPUTS
 from benchmarks.selfcheck_cost import USES
@@ -26,6 +27,7 @@ SECTIONS = {
     "portable": _kernels('the forward pass on backend="triton"', _portable, SHAPES, _PORTABLE),
     "portable-both": _kernels('both passes on backend="triton"', _portable_both, SHAPES, _PORTABLE),
     "denoisers": _kernels("the forward kernel on every denoiser's calls", _forward, CALLS, [*CALLS]),
+    "layer": Section("the host time of a layer in both passes", layers.measure, LAYERS, [*LAYERS], ["stock"]),
     "profile": Section("time by GPU kernel, clock and power", profiles.measure, CASES, [*CASES], ["stock"]),
     "selfcheck": Section("what the self-check costs", selfcheck_cost.measure, USES, [*USES], ["none"]),
     "clips": Section("a tolerance on trained attention", tolerance.measure_clip, CLIPS, [*CLIPS], ["sdpa"]),

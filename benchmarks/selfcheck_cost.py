@@ -1,5 +1,6 @@
 """What the self-check costs each variant beyond compilation: attention and the prologue, in inference and training."""
 
+import threading
 import time
 from collections.abc import Callable
 from importlib import import_module
@@ -42,7 +43,7 @@ def use(what: Shape | Prologue, dtype: torch.dtype, device: torch.device) -> Non
 
 
 def measure(what: Shape | Prologue, dtype: torch.dtype, against: str, watch: Stopwatch) -> Record:
-    from attnproc_kernels.runtime import launch  # It needs Triton, which other sections do not.
+    from attnproc_kernels.runtime import compiler, launch  # They need Triton, which other sections do not.
 
     if watch.device.type == "cuda":
         import_module("attnproc_kernels.attention.hopper.passes")  # Loading Gluon is no part of the check.
@@ -58,6 +59,7 @@ def measure(what: Shape | Prologue, dtype: torch.dtype, against: str, watch: Sto
 
     with (
         mock.patch.object(launch, "_compile", _timed(launch._compile, compilations)),
+        mock.patch.object(compiler, "side_by_side", _timed(compiler.side_by_side, compilations)),
         mock.patch.object(selfcheck, "_judge", check),
     ):
         use(what, dtype, watch.device)
@@ -66,10 +68,14 @@ def measure(what: Shape | Prologue, dtype: torch.dtype, against: str, watch: Sto
 
 
 def _timed(function: Callable[..., Any], log: list[float]) -> Callable[..., Any]:
+    """Only in this thread. What it waits for in others is part of its time."""
+    thread = threading.current_thread()
+
     def call(*arguments: Any) -> Any:
         start = time.perf_counter()
         result = function(*arguments)
-        log.append(time.perf_counter() - start)
+        if threading.current_thread() is thread:
+            log.append(time.perf_counter() - start)
         return result
 
     return call

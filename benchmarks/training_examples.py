@@ -3,23 +3,31 @@
 The models have random weights, real widths and few layers. Their VAEs and text encoders are small, and their results
 cached, so a step is the denoiser's forward and backward pass and a LoRA update. A peak counts all that the process
 holds on the card, so run this section by itself.
+
+Losses and peaks come from a run on each attention. The host's speed drifts by more than the sides differ, so times come
+from the rest of the stock run, in which they take turns.
 """
 
 import io
 import tempfile
-from contextlib import redirect_stderr, redirect_stdout
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 
+import attnproc
 from attnproc import dispatch
 from attnproc.cli.bench.results import Record
 from attnproc.cli.bench.steps import release_model
 from attnproc.cli.bench.timing import Stopwatch, summarise
 
-STEPS, WARM_UP_STEPS = 8, 2
+STEPS = 8
+# Pairs of steps, one on each side. Those that warm up are not counted.
+PAIRS, WARM_UP_PAIRS = 17, 2
 # The largest relative difference from stock at any step. With random weights the loss hardly depends on attention,
 # so the norm of the adapter's gradient, which all flows through it, is compared too.
 LIMITS = {"loss": 0.01, "grad_norm": 0.05}
@@ -114,24 +122,41 @@ def prepare(example: Example, dtype: torch.dtype, device: torch.device, folder: 
     ]
 
 
-def train(example: Example, flags: list[str]) -> list[dict[str, float]]:
+def train(example: Example, flags: list[str], steps: int) -> list[dict[str, float]]:
     release_model()  # No earlier run's models may count towards this one's peak.
     if torch.cuda.is_available():
         torch.cuda.reset_peak_memory_stats()
     main = import_module(f"examples.{example.package}.train").main
     with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
-        return main([*flags, *example.flags.split(), f"--max_train_steps={STEPS}", "--report_to=none"])
+        return main([*flags, *example.flags.split(), f"--max_train_steps={steps}", "--report_to=none"])[:STEPS]
+
+
+@contextmanager
+def taking_turns(watch: Stopwatch) -> Iterator[tuple[list[float], list[float]]]:
+    """Past `STEPS`, patch every other update of a stock run. Gives the seconds of the stock and of the patched ones."""
+    updater = import_module("examples.common.updates").Updater
+    update, seconds = updater.update, (list[float](), list[float]())
+
+    def timed(self: Any, step: int, batches: Any) -> dict[str, float]:
+        if step <= STEPS:
+            return update(self, step, batches)
+        side, figures = (step - STEPS) % 2, dict[str, float]()
+        (attnproc.patch if side else attnproc.unpatch)(self.loss_of.denoiser)
+        seconds[side].append(watch.seconds_per_call(lambda: figures.update(update(self, step, batches)), 1))
+        return figures
+
+    with mock.patch.object(updater, "update", timed):
+        yield seconds
 
 
 def measure(example: Example, dtype: torch.dtype, against: str, watch: Stopwatch) -> Record:
     """A run stops by itself at a loss or gradient that is not finite, so a result means that all were."""
     with tempfile.TemporaryDirectory() as folder:
         flags = prepare(example, dtype, watch.device, Path(folder))
-        ours, theirs = (
-            train(example, [*flags, f"--attention={attention}", f"--output_dir={Path(folder, attention)}"])
-            for attention in ("attnproc", "stock")
-        )
-    record = summarise(*([step["seconds"] for step in run[WARM_UP_STEPS:]] for run in (theirs, ours)))
+        ours = train(example, [*flags, "--attention=attnproc", f"--output_dir={folder}/attnproc"], STEPS)
+        with taking_turns(watch) as seconds:
+            theirs = train(example, [*flags, "--attention=stock", f"--output_dir={folder}/stock"], STEPS + 2 * PAIRS)
+    record = summarise(*(side[WARM_UP_PAIRS:] for side in seconds))
     for side, run in ("theirs", theirs), ("ours", ours):
         record[side] |= {"memory": round(run[-1]["peak_gib"] * 2**30), "steps": run}
     gaps = {key: max(abs(our[key] / their[key] - 1) for our, their in zip(ours, theirs, strict=True)) for key in LIMITS}

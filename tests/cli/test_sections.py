@@ -163,5 +163,6 @@ def test_the_small_wan_learns_and_reports_every_run(measure, monkeypatch, tmp_pa
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the example would train on the GPU")
 def test_an_example_trains_alike_on_both_sides(measure, monkeypatch):
     monkeypatch.setattr(training_examples, "STEPS", 3)
+    monkeypatch.setattr(training_examples, "PAIRS", 3)
     record = measure("examples", training_examples.Example("Tiny", "flux", {}, "--resolution=32 --train_batch_size=1"))
     assert record["speedup"] > 0 and len(record["ours"]["steps"]) == 3 and max(record["gaps"].values()) < 1e-3

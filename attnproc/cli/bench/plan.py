@@ -45,6 +45,7 @@ _UNET_SHAPES = ["sd15-self-d80", "sdxl-self-1024", "sdxl-cross"]
 _CPU_SHAPES = ["sd15-self-d40", "sd15-self-d80", "sd15-cross-d40"]
 _COMPILED = ["sd35", "flux", "flux-full", "cogvideox", "wan"]
 _TRAINED = ["sdxl", "flux", "flux-full", "cogvideox"]
+_COLD = ["sd15", "flux", "cogvideox"]
 _LANGUAGE_INFERRED = [name for name, shape in LANGUAGE_SHAPES.items() if not shape.dropout]
 _LANGUAGE_TRAINED = ["causal-4096", "causal-512", "causal-d64", "causal-padded", "dropout", "dropout-padded"]
 
@@ -63,7 +64,10 @@ SECTIONS = {
     "graphed": Section("a denoising step in a CUDA graph", steps.measure_graphed, MODELS, ["sd15", "sdxl"], ["stock"]),
     "compiled": Section("a denoising step compiled by block", steps.measure_compiled, MODELS, _COMPILED, ["stock"]),
     "lora": Section("a LoRA training step", steps.measure_lora, MODELS, _TRAINED, ["stock"]),
-    "cold": Section("a first step, with an empty Triton cache", steps.measure_cold, MODELS, ["sd15", "flux"], ["warm"]),
+    "cold": Section("a first step, with an empty Triton cache", steps.measure_cold, MODELS, _COLD, ["warm"]),
+    "cold-lora": Section(
+        "the same in LoRA training", partial(steps.measure_cold, lora=True), MODELS, ["sd15"], ["warm"]
+    ),
     "lm-forward": Section(
         "the forward kernel on language models' calls", _forward, LANGUAGE_SHAPES, _LANGUAGE_INFERRED, ["sdpa"]
     ),
@@ -103,7 +107,7 @@ def select(
     def position(case: Case) -> tuple[bool, int, str]:
         if not isinstance(denoiser := SECTIONS[case.section].workloads[case.name], Denoiser):
             return False, -1, ""
-        return case.section == "cold", families.index((denoiser.model_class, denoiser.config)), case.dtype
+        return case.section.startswith("cold"), families.index((denoiser.model_class, denoiser.config)), case.dtype
 
     return sorted(dict.fromkeys(cases), key=position)
 

@@ -57,9 +57,17 @@ def measure_compiled(
 
 
 def measure_lora(denoiser: Denoiser, dtype: torch.dtype, against: str, watch: Stopwatch) -> dict[str, Any]:
+    stock, inputs = _load(denoiser, dtype, watch.device)
+    step = _lora_step(stock, inputs)
+    patched = _patched_copy(stock)
+    _pack_gradients(stock)
+    return _compare(step, stock, patched, watch)
+
+
+def _lora_step(stock: Any, inputs: dict[str, Any]) -> Callable[[Any], Tensor]:
+    """Give the model an adapter. The step takes that model, or a copy that shares its weights."""
     from peft import LoraConfig  # optional: nothing else here needs it
 
-    stock, inputs = _load(denoiser, dtype, watch.device)
     stock.add_adapter(LoraConfig(r=LORA_RANK, lora_alpha=LORA_RANK, target_modules=LORA_TARGETS))
     stock.train().enable_gradient_checkpointing()
     # The default eps is zero in float16.
@@ -72,16 +80,18 @@ def measure_lora(denoiser: Denoiser, dtype: torch.dtype, against: str, watch: St
         optimizer.zero_grad()
         return prediction.detach()
 
-    patched = _patched_copy(stock)
-    for block in getattr(stock, "single_transformer_blocks", ()):
-        block.attn.register_forward_hook(_pack_gradient)
-    return _compare(step, stock, patched, watch)
+    return step
 
 
-def _pack_gradient(layer: Any, inputs: Any, output: Tensor) -> None:
+def _pack_gradients(stock: Any) -> None:
     """Let stock Flux train. Its two kinds of block give one shape of dO two layouts, and cuDNN then reads astray."""
-    if output.requires_grad:
-        output.register_hook(Tensor.contiguous)
+
+    def hook(layer: Any, inputs: Any, output: Tensor) -> None:
+        if output.requires_grad:
+            output.register_hook(Tensor.contiguous)
+
+    for block in getattr(stock, "single_transformer_blocks", ()):
+        block.attn.register_forward_hook(hook)
 
 
 def measure_language(workload: LanguageModel, dtype: torch.dtype, against: str, watch: Stopwatch) -> dict[str, Any]:
@@ -96,12 +106,14 @@ def measure_language(workload: LanguageModel, dtype: torch.dtype, against: str, 
     return _compare(lambda model: steps[model](), stock, patched, watch) | {"difference": difference}
 
 
-def measure_cold(denoiser: Denoiser, dtype: torch.dtype, against: str, watch: Stopwatch) -> dict[str, Any]:
+def measure_cold(
+    denoiser: Denoiser, dtype: torch.dtype, against: str, watch: Stopwatch, lora: bool = False
+) -> dict[str, Any]:
     """A patched model's first step beside its second, in a new process with an empty Triton cache."""
     release_model()
     spawn = multiprocessing.get_context("spawn")
     with tempfile.TemporaryDirectory() as cache, ProcessPoolExecutor(1, spawn) as process:
-        return process.submit(_first_steps, denoiser, dtype, watch, cache).result()
+        return process.submit(_first_steps, denoiser, dtype, watch, cache, lora).result()
 
 
 def release_model() -> None:
@@ -110,10 +122,12 @@ def release_model() -> None:
     torch.cuda.empty_cache()
 
 
-def _first_steps(denoiser: Denoiser, dtype: torch.dtype, watch: Stopwatch, cache: str) -> dict[str, Any]:
+def _first_steps(denoiser: Denoiser, dtype: torch.dtype, watch: Stopwatch, cache: str, lora: bool) -> dict[str, Any]:
     os.environ["TRITON_CACHE_DIR"] = cache
     model, inputs = _load(denoiser, dtype, watch.device)
-    step = partial(_denoise, model, inputs)
+    step = partial(_lora_step(model, inputs), model) if lora else partial(_denoise, model, inputs)
+    if lora:
+        _pack_gradients(model)
     step()  # cuBLAS and cuDNN start up here, as they would without us
     patch(model)
     first, second = (watch.seconds_per_call(step, 1) for _ in range(2))
@@ -121,6 +135,7 @@ def _first_steps(denoiser: Denoiser, dtype: torch.dtype, watch: Stopwatch, cache
         "theirs": {"seconds": second},
         "ours": {"seconds": first},
         "kernels_compiled": len(list(Path(cache).rglob("*.ttgir"))),
+        "threads": os.cpu_count(),
         "backends": sorted(dispatch.backends_used()),
     }
 
