@@ -6,7 +6,6 @@ The first and last frame of each video go to build/small-wan.png, with a row for
 """
 
 import math
-import time
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -21,7 +20,6 @@ from tqdm import trange
 import attnproc
 from attnproc.cli.bench.results import Record
 from attnproc.cli.bench.timing import Stopwatch
-from attnproc.cli.common import synchronize
 from benchmarks.tolerance import TOLERANCES
 
 PICTURE = Path("build/small-wan.png")
@@ -150,10 +148,7 @@ def measure(size: Size, dtype: torch.dtype, against: str, watch: Stopwatch) -> R
     torch.manual_seed(SEED)
     model, random = new_model(size).to(watch.device), torch.Generator(watch.device).manual_seed(SEED)
     attnproc.patch(model)
-    start = time.perf_counter()
-    losses = train(model, dtype, size, random)
-    synchronize(watch.device)
-    training = {"seconds": time.perf_counter() - start, "losses": losses}
+    training = {"losses": train(model, dtype, size, random)}
     runs, videos = zip(*compare(model, dtype, size, random), strict=True)
     print(training, *runs, sep="\n")
     frames = torch.stack(videos[1:])[:, :, :, [0, -1]].permute(0, 4, 1, 3, 5, 2).flatten(2, 4).flatten(0, 1)

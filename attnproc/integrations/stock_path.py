@@ -12,7 +12,13 @@ from attnproc.ops.attention.sdpa import run_on_ours, scaled_dot_product_attentio
 from attnproc.runtime import torch_private
 from attnproc.runtime.checkpointing import as_in_forward_pass
 from attnproc.runtime.foreign_code import origin
-from attnproc.runtime.interception import intercepting_modes, intercepting_subclasses, is_exporting_to_onnx, opaque_kind
+from attnproc.runtime.interception import (
+    intercepting_modes,
+    intercepting_subclasses,
+    is_exporting_to_onnx,
+    is_ordinary,
+    opaque_kind,
+)
 from attnproc.settings import Settings
 
 # Most intercept only during a step, so `patch` can know of them only from a layer's last call.
@@ -22,6 +28,8 @@ _last_opaque: WeakKeyDictionary[object, str] = WeakKeyDictionary()
 
 def is_required(layer: object, arguments: tuple[Any, ...]) -> bool:
     """Whether this call of a processor or module must run the stock code."""
+    if is_ordinary(arguments) and not (_last_interceptors or _last_opaque):
+        return _sdpa_is_replaced()
     interceptors = intercepting_modes() + intercepting_subclasses(arguments)
     if not torch.compiler.is_dynamo_compiling():
         _remember(_last_interceptors, layer, interceptors)

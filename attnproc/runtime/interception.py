@@ -24,6 +24,16 @@ def is_plain(*tensors: Tensor | None) -> bool:
     )
 
 
+def is_ordinary(arguments: tuple[Any, ...]) -> bool:
+    """Whether a layer's call is so usual that none of the questions below need be asked."""
+    for x in arguments:
+        if x is not None and (type(x) is not Tensor or x.is_nested):
+            return False
+    return not (
+        torch.compiler.is_compiling() or torch_private.may_have_function_mode() or torch_private.may_be_tracing()
+    )
+
+
 def is_exporting_to_onnx() -> bool:
     """Neither exporter can translate our operators, and both know SDPA."""
     return (torch.compiler.is_exporting() or torch.jit.is_tracing()) and torch.onnx.is_in_onnx_export()

@@ -10,6 +10,7 @@ import functools
 import re
 import struct
 import sys
+import threading
 from collections.abc import Iterator, Sequence
 from ctypes import byref, c_float, c_int32, c_int64, c_uint32, c_uint64, c_void_p
 from typing import Any
@@ -18,7 +19,6 @@ import torch
 from torch import Tensor
 
 from attnproc_kernels.runtime import cards, slowing
-from attnproc_kernels.runtime.locks import lock_for
 
 _NUMBER_TYPES: dict[str, Any] = {"i32": c_int32, "i64": c_int64, "fp32": c_float}
 # Enumerations of cuda.h.
@@ -119,12 +119,17 @@ class TensorMap:
         self._storage = ctypes.create_string_buffer(2 * _TENSOR_MAP_BYTES)
         padding = -ctypes.addressof(self._storage) % _TENSOR_MAP_BYTES
         self._map = (c_uint64 * (_TENSOR_MAP_BYTES // 8)).from_buffer(self._storage, padding)
-        self._address: int | None = None
+        self._address = c_void_p()
         rank = view.dim()
         # The stride of a dimension of size 1 is never used, but the driver still checks it.
         pitches = [view.stride(axis) * view.itemsize if view.shape[axis] > 1 else 16 for axis in range(rank - 1)]
-        self._type_and_rank = (_TENSOR_MAP_TYPES[view.dtype], rank)
-        self._geometry = (
+        self._replace_address = functools.partial(library().cuTensorMapReplaceAddress, self._map, self._address)
+        self._update = functools.partial(  # The first address has the whole descriptor encoded.
+            library().cuTensorMapEncodeTiled,
+            self._map,
+            _TENSOR_MAP_TYPES[view.dtype],
+            rank,
+            self._address,
             (c_uint64 * rank)(*reversed(view.shape)),
             (c_uint64 * rank)(*reversed(pitches)),
             (c_uint32 * rank)(*reversed(copy["block_size"])),
@@ -140,16 +145,14 @@ class TensorMap:
         self.parameters: list[Any] = [self._map, *map(c_int32, view.shape), *map(c_int64, view.stride())]
 
     def point_at(self, address: int) -> None:
-        if address == self._address:
+        if address == self._address.value:
             return
-        if self._address is None:
-            _check(
-                library().cuTensorMapEncodeTiled(self._map, *self._type_and_rank, c_void_p(address), *self._geometry)
-            )
-        else:
-            _check(library().cuTensorMapReplaceAddress(self._map, c_void_p(address)))
+        self._address.value = address
+        if status := self._update():
+            self._address.value = None
+            _check(status)
+        self._update = self._replace_address
         self._map[1] &= self._bits_kept
-        self._address = address
 
 
 ADDRESS = "address"
@@ -208,10 +211,11 @@ class Launch:
         )
         self._device, self._context, self._found = device, _context(device).value, c_void_p()
         self._find_context = functools.partial(library().cuCtxGetCurrent, byref(self._found))
+        self._lock = threading.Lock()  # A forked process may inherit it held, but cannot use CUDA either.
 
     def __call__(self, *tensors: Any) -> None:
         # The driver copies the parameters during the launch; until then they must not change.
-        with lock_for(id(self)):
+        with self._lock:
             self._find_context()
             if self._found.value == self._context:
                 self._run(tensors)
