@@ -200,6 +200,19 @@ def language(section: str) -> str:
     return f"{markdown(header, rows)}\nMeasured on an {' and an '.join(cards)}.\n"
 
 
+def first_steps() -> str:
+    runs = [read("h100"), *(run for run in runs_in("tritons") if select(run, "cold"))]
+    rows = (
+        [
+            f"{title} {case.name}",
+            *(cell(run.records.get(case), lambda x: duration(x["ours"]["seconds"])) for run in runs),
+        ]
+        for section, title in (("cold", "Denoising"), ("cold-lora", "LoRA training"))
+        for case in select(runs[0], section)
+    )
+    return markdown(["First step", *(run.versions["triton"] for run in runs)], rows)
+
+
 def slower_calls() -> str:
     calls = select(read("h100-denoisers"), "denoisers")
     slower = sorted((x.get("speedup", 0), case.name, cell(x)) for case, x in calls.items() if x.get("speedup", 0) < 1)
@@ -272,8 +285,9 @@ TABLES: dict[str, Callable[[], str]] = {
         Row("Replayed from a CUDA graph", "graphed"),
         Row("Compiled by block", "compiled"),
         Row("LoRA training", "lora"),
-        Row("First step, with an empty Triton cache", "cold", show=lambda x: duration(x["ours"]["seconds"])),
+        Row("Host time of one layer in both passes", "layer"),
     ),
+    "first-steps": first_steps,
     "kernels": lambda: side_by_side(
         "h100",
         "bf16",
@@ -295,7 +309,7 @@ TABLES: dict[str, Callable[[], str]] = {
     "training-sm86": partial(by_triton, "training/sm86", BOTH_PASSES, *TRAINING_DETAILS),
     "training-sm75": partial(by_triton, "training/sm75", BOTH_PASSES, *TRAINING_DETAILS),
     "real-inputs": lambda: listing(
-        "h200-real-inputs",
+        "h100-real-inputs",
         Row("Forward", "inputs"),
         Row("Forward", "inputs", "fp16"),
         Row("Portable kernels, forward", "portable"),
