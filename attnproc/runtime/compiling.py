@@ -16,7 +16,7 @@ _said: set[str] = set()
 def compile_ahead(builders: Iterable[Callable[[Any], Any]], device: torch.device, what: str) -> None:
     """Each builder makes kernels for a `Card`. Their `variants` are compiled on return, and no thread is left.
 
-    Nothing is raised here. A call that needs a variant which failed compiles it again, and reports the cause.
+    A variant that fails raises nothing here. A call that needs it compiles it again, and reports the cause.
     """
     from attnproc_kernels.runtime import compiler
     from attnproc_kernels.runtime.launch import Card

@@ -88,7 +88,7 @@ def _foreseen_slowdown() -> str | None:
         return None
     return (
         f"attnproc is probably slower than stock attention on this card (sm{found[0]}), for which it has only its "
-        "portable kernels. Their forward pass runs at 0.7 to 0.9 times cuDNN's speed on an H200. "
+        "portable kernels. Their forward pass runs at 0.7 to 0.9 times cuDNN's speed on an H100. "
         'Pass backend="fastest", which also tries torch\'s kernels and keeps the fastest.'
     )
 
