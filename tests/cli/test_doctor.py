@@ -24,7 +24,8 @@ def brief(monkeypatch):
 
 
 @beside_stock
-def test_a_healthy_machine_passes_with_a_short_report(capsys):
+def test_a_healthy_machine_passes_with_a_short_report(capsys, monkeypatch):
+    monkeypatch.setattr(doctor, "TIMED_ELSEWHERE", ("sd15-self-d160",))  # the quickest to time
     assert main(["doctor"]) == 0
     lines = capsys.readouterr().out.splitlines()
     assert len(lines) < 45 and f"torch {torch.__version__}" in lines[1]
