@@ -149,22 +149,15 @@ def _kernels(problem: Problem, device: torch.device, *chosen: tuple[Any, ...]) -
 
 def _compile_ahead(call: Call, *variant: Any) -> None:
     """This call's kernels for both passes, and those of the calls that will probably follow."""
-    foreseen = (_likely_variant(*each) for each in foresight.after(call))
-    variants: list[Any] = [variant, *filter(None, foreseen)]
+    variants: list[Any] = [variant]
+    for later, name in foresight.after(call):
+        if backend := first_willing(later, name):
+            variants.append(_accumulations(backend, later)[0].variant(later))
     *dims, last = sorted({problem.dim for problem, *_ in variants})
     what = f"head dims {', '.join(map(str, dims))} and {last}" if dims else f"head dim {last}"
     what = f"{str(call.problem.dtype).removeprefix('torch.')} attention at {what}"
     what += ", forward and backward" * call.problem.training
     compile_ahead([partial(_build, problem, chosen) for problem, _, *chosen in variants], call.device, what)
-
-
-def _likely_variant(call: Call, name: str) -> tuple[Hashable, ...] | None:
-    """The one that the backend of that name gives the call, if nothing fails."""
-    if name in ("auto", "fastest"):
-        ways = [way for way in _automatic(call) if not any(passed_over(way, call))]
-    else:
-        ways = _accumulations(BACKENDS[name], call) if name in BACKENDS else []
-    return next((way.variant(call) for way in ways if not any(way.refusals(call))), None)
 
 
 BACKENDS = {
@@ -185,12 +178,16 @@ def _accumulations(backend: Backend[Call], call: Call) -> list[Backend[Call]]:
     return [first, backend]
 
 
-def _automatic(call: Call) -> list[Backend[Call]]:
+def _fastest_first(call: Call) -> list[Backend[Call]]:
     """Where only the portable forward kernel serves, or it is the faster, another family's backward may still be."""
     (*backends, portable), first = BACKENDS.values(), next(iter(BACKWARD))
     if call.problem.training and backward_entry(first, call) is not BACKWARD[portable.name]:
         backends.append(replace(portable, variant=partial(_variant, portable.name, backward_from=first)))
-    return [way for backend in (*backends, portable) for way in _accumulations(backend, call)]
+    return [*backends, portable]
+
+
+def _automatic(call: Call) -> list[Backend[Call]]:
+    return [way for backend in _fastest_first(call) for way in _accumulations(backend, call)]
 
 
 def is_tuned(device: torch.device) -> bool:
@@ -209,6 +206,14 @@ def passed_over(backend: Backend[Call], call: Call) -> Iterator[str]:
         yield f"is slower than the portable kernels {where}"
     elif problem.wide_float32:
         yield CHUNKED_IS_FASTER
+
+
+def first_willing(call: Call, name: str = "auto") -> Backend[Call] | None:
+    """Which of our kernels the backend of that name gives the call, if they pass their self-check."""
+    if name in BACKENDS:
+        return None if any(BACKENDS[name].refusals(call)) else BACKENDS[name]
+    backends = _fastest_first(call) if name in ("auto", "fastest") else []
+    return next((each for each in backends if not any(each.refusals(call)) and not any(passed_over(each, call))), None)
 
 
 def choose(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Options) -> Choice:

@@ -141,10 +141,7 @@ def _describe_tolerance(device: torch.device, settings: Settings, layers: Layers
 
 
 def _willing(call: Call) -> str:
-    for name, backend in backends.BACKENDS.items():
-        if not [*backend.refusals(call), *backends.passed_over(backend, call)]:
-            return name
-    return "chunked"
+    return backend.name if (backend := backends.first_willing(call)) else "chunked"
 
 
 def _describe_backend(device: torch.device, settings: Settings, layers: Layers) -> str:
