@@ -85,7 +85,7 @@ def _make_stock(model: nn.Module, chosen: set[nn.Module]) -> None:
     for part in filter(chosen.__contains__, _transformers_models(model)):
         _unpatch_transformers_model(part)
     for module in filter(chosen.__contains__, _modules(model)):
-        foresight.expect(module, [], "auto")
+        foresight.forget(module)
         if processor_of(module) is not None:
             switch_layer(module, None)
         if stock_class(module) is not type(module):
@@ -137,7 +137,8 @@ def _patch_model(model: nn.Module, settings: Settings, kept: set[nn.Module]) -> 
 
     trains = any(weight.requires_grad for weight in model.parameters())
     for module in model.modules():
-        foresight.expect(module, expected_calls.of_unet(module), settings.backend)
+        if levels := expected_calls.of_unet(module):
+            foresight.expect(module, levels, settings.backend)
     covered: set[nn.Module] = set()
     for part in _transformers_models(model):
         covered.update(part.modules())

@@ -8,7 +8,8 @@ import torch
 from torch import nn
 
 from attnproc.ops.attention import foresight
-from attnproc.ops.attention.serving import ExpectedCall, ExpectedCalls
+from attnproc.ops.attention.foresight import ExpectedCall
+from attnproc.ops.attention.serving import ExpectedCalls
 
 # Neither library gives its layers a common interface, so these are the names in use, the most telling first.
 _DIMS = ("qk_head_dim", "head_dim", "attention_head_size", "key_value_proj_dim", "dim_head", "dim_heads", "head_size")

@@ -3,18 +3,18 @@
 import os
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from attnproc.ops.attention import backends, torch_kernels
 from attnproc.ops.attention.arguments import Call
+from attnproc.ops.attention.foresight import ExpectedCall
 from attnproc.ops.attention.tolerance import choice
 from attnproc.runtime import installation, triton_support
 from attnproc.runtime.choosing import backends_used
 from attnproc.settings import Settings
 from attnproc_kernels.attention.mma import tuning as mma_tuning
-from attnproc_kernels.attention.problem import Problem
 from attnproc_kernels.runtime import cards
 
 _BLACKWELL = 100
@@ -26,41 +26,6 @@ def best_device() -> torch.device:
 
 def served_by(names: Iterable[str]) -> str:
     return ", ".join("torch (not ours)" if name == "torch" else name for name in names)
-
-
-class ExpectedCall(NamedTuple):
-    """A call that is still to come. Every backend takes the default one, where it runs at all."""
-
-    dtype: torch.dtype = torch.float16
-    dim: int = 64
-    v_dim: int = 64
-    heads: int = 8
-    kv_heads: int = 8
-    queries: int = 4096
-    keys: int = 4096
-    causal: bool = False
-    mask: Literal["bool", "key bias", "learned bias"] | None = None
-    dropout: bool = False
-    training: bool = False
-
-    def on(self, device: torch.device) -> Call:
-        """As the dispatch would see it, in a batch of two."""
-        q = torch.empty(2, self.queries, self.heads, self.dim, dtype=self.dtype, device="meta")
-        v = q.new_empty(2, self.keys, self.kv_heads, self.v_dim)
-        mask = {
-            None: None,
-            "bool": q.new_empty(2, 1, self.queries, self.keys, dtype=torch.bool),
-            "key bias": q.new_empty(2, 1, 1, self.keys),
-            "learned bias": q.new_empty(1, self.queries, self.keys, self.heads).permute(0, 3, 1, 2),  # as T5's
-        }[self.mask]
-        mask_grad = self.training and self.mask == "learned bias"
-        problem = Problem.of(q, v, mask, self.causal, self.dim**-0.5, self.training, mask_grad, self.dropout)
-        return Call(problem, device, q.shape, v.shape)
-
-    def __str__(self) -> str:
-        dims = f"head dim {self.dim}" + (f" (v: {self.v_dim})" if self.v_dim != self.dim else "")
-        traits = [self.causal and "causal", self.mask, self.training and "training", self.dropout and "dropout"]
-        return ", ".join([str(self.dtype).removeprefix("torch."), dims, *(trait for trait in traits if trait)])
 
 
 class ExpectedCalls(NamedTuple):
