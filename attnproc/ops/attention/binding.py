@@ -13,7 +13,7 @@ from torch import Tensor
 from attnproc.ops.attention import backends, fastest, reference, torch_kernels
 from attnproc.ops.attention.arguments import Options, distinct_entries
 from attnproc.runtime import choosing
-from attnproc.runtime.choosing import BackendRefused, Explanation, remembered
+from attnproc.runtime.choosing import BackendRefused, Choice, Explanation, remembered
 from attnproc.runtime.layouts import bind_readable, layout, packed_copy
 from attnproc.runtime.warnings import warn_once
 from attnproc.settings import Settings
@@ -24,13 +24,11 @@ from attnproc_kernels.runtime import cards
 class Binding:
     """One layout's backend, for both passes. With no kernels it is chunked math."""
 
-    def __init__(
-        self, kernels: Kernels | None, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Options
-    ) -> None:
-        self.kernels, self.options = kernels, options
+    def __init__(self, choice: Choice, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Options) -> None:
+        self.choice, self.kernels, self.options = choice, choice.kernels, options
         self.forward: Forward | None = None
-        if kernels is not None:
-            self.forward = _bind_pass(kernels.problem, kernels.bind_forward, (q, k, v), mask, options)
+        if self.kernels is not None:
+            self.forward = _bind_pass(self.kernels.problem, self.kernels.bind_forward, (q, k, v), mask, options)
         self._mask_strides = () if mask is None else mask.stride()
         self._backwards: dict[Hashable, Callable[..., Any]] = {}
 
@@ -118,7 +116,7 @@ def _binding(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Opti
     choosing.used.add(explanation.backend)
     if kernels is None and "triton" in explanation.refusals and q.device.type not in ("cpu", "meta"):
         _warn_of_chunked_math(explanation, q.device, options.settings)
-    bound = Binding(kernels, q, k, v, mask, options)
+    bound = Binding(choice, q, k, v, mask, options)
     takes_any_length = kernels is None or (explanation.backend == "triton" and kernels.problem.few_queries)
     choosing.remember(growing_key if growing_key and takes_any_length else key, choice, bound)
     return bound

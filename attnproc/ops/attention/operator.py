@@ -164,8 +164,21 @@ def forward(
 
 def gradients(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
     """Of q, k, v and the mask, from what `save` kept."""
-    q, k, v, mask, out, stats, seed = ctx.saved_tensors
-    options = ctx.options._replace(mask_grad=ctx.needs_input_grad[3])
+    return backward(d_out, *ctx.saved_tensors, ctx.options._replace(mask_grad=ctx.needs_input_grad[3]))
+
+
+def backward(
+    d_out: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    out: Tensor,
+    stats: Tensor,
+    seed: Tensor | None,
+    options: Options,
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+    """The operator `attention_backward`, for callers that hold `Options`."""
     in_func_grad = torch_private.may_be_transforming() and torch_private.may_be_in_func_grad()
     differentiate = _Gradients.apply if in_func_grad or may_carry_tangents(d_out) else attention_backward
     if torch.is_grad_enabled():
@@ -236,6 +249,13 @@ for _key in ("AutocastCPU", "AutocastCUDA"):
     _library.impl("attention", _under_autocast, _key)
 
 
+def is_plain_backward(d_out: Tensor) -> bool:
+    """Whether a backward pass may skip its operator, which has the second derivative for create_graph=True."""
+    if torch.is_grad_enabled() or not is_plain(d_out):
+        return False
+    return not (torch_private.may_have_tangents() or torch_private.may_be_batched_gradient(d_out))
+
+
 class EagerAttention(torch.autograd.Function):
     """The operator's autograd without the operator, for calls that are plain.
 
@@ -254,11 +274,6 @@ class EagerAttention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *d_outs: Tensor) -> tuple[Tensor | None, ...]:
         (d_out,) = d_outs
-        if (
-            torch.is_grad_enabled()  # create_graph=True: the operator has the second derivative.
-            or not is_plain(d_out)
-            or torch_private.may_have_tangents()
-            or torch_private.may_be_batched_gradient(d_out)
-        ):
+        if not is_plain_backward(d_out):
             return *gradients(ctx, d_out), None, None
         return *ctx.binding.backward(d_out, *ctx.saved_tensors), None, None

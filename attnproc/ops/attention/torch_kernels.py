@@ -79,6 +79,7 @@ def _takes(fused: Fused, call: Call) -> bool:
 class TorchKernels:
     problem: Problem
     fused: Fused
+    takes_merged_heads = False
 
     def bind_forward(
         self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, dropout_p: float = 0.0

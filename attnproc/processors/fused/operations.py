@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from attnproc.ops.attention import function as attention
+from attnproc.ops.attention import merged
 from attnproc.ops.prologue import function as fused_prologue
 from attnproc.ops.prologue import reference
 from attnproc.runtime import torch_private
@@ -31,6 +32,14 @@ def attend(
         k, v = k.repeat_interleave(group, 2), v.repeat_interleave(group, 2)
     q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
     return torch_private.sdpa(q, k, v, mask, scale=scale).transpose(1, 2)
+
+
+def attend_merged(q: Tensor, k: Tensor, v: Tensor, heads: int, settings: Settings, mask: Tensor | None) -> Tensor:
+    """`attend` from and to [batch, tokens, heads * dim]."""
+    if mask is None and merged.takes(q, k, v):
+        return merged.attend(q, k, v, heads, settings)
+    q, k, v = merged.split(heads, q, k, v)
+    return attend(q, k, v, settings, mask).flatten(2)
 
 
 def sigmoid_gate(x: Tensor, logits: Tensor) -> Tensor:

@@ -17,9 +17,14 @@ _NORM_KINDS: dict[type, str] = {nn.RMSNorm: "rms", RMSNorm: "rms", nn.LayerNorm:
 NORM_CODE = tuple((cls, "forward") for cls in _NORM_KINDS)
 
 
-def is_hooked(module: nn.Module) -> bool:
+def is_hooked_now(module: nn.Module) -> bool:
     """Whether calling the module would run more than its class's forward: hooks, offloading, casting."""
-    return as_in_forward_pass(module, "forward" in module.__dict__ or torch_private.may_have_hooks(module))
+    return "forward" in module.__dict__ or torch_private.may_have_hooks(module)
+
+
+def is_hooked(module: nn.Module) -> bool:
+    """For a module that saves tensors, which a recomputation must then save too."""
+    return as_in_forward_pass(module, is_hooked_now(module))
 
 
 def read_norms(

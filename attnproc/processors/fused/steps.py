@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from attnproc.processors.fused.operations import attend, prologue
-from attnproc.processors.fused.parts import is_hooked
+from attnproc.processors.fused.parts import is_hooked_now
 from attnproc.settings import Settings
 from attnproc_kernels.attention.problem import BASE_TWO_SCALE
 from attnproc_kernels.prologue import Norm, Rope, Stream
@@ -102,7 +102,7 @@ def project_out(attn: Any, x: Tensor) -> Tensor:
     linear, dropout = attn.to_out
     x = linear(x)
     # A dropout that does nothing still costs host time.
-    idle = type(dropout) is nn.Dropout and not (dropout.training and dropout.p) and not is_hooked(dropout)
+    idle = type(dropout) is nn.Dropout and not (dropout.training and dropout.p) and not is_hooked_now(dropout)
     return x if idle else dropout(x)
 
 

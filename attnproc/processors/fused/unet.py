@@ -8,7 +8,7 @@ from diffusers.models.attention_processor import Attention, AttnProcessor2_0
 from torch import Tensor
 
 from attnproc.processors.examples import DIM, HEADS, IMAGE, TEXT, WIDTH, tokens
-from attnproc.processors.fused.operations import attend
+from attnproc.processors.fused.operations import attend_merged
 from attnproc.processors.fused.parts import is_ready_mask
 from attnproc.processors.fused.steps import project_out
 from attnproc.settings import Settings
@@ -53,16 +53,10 @@ class UNetProcessor(AttnProcessor2_0):
         context = tokens if encoder_hidden_states is None else encoder_hidden_states
 
         q, k, v = attn.to_q(tokens), attn.to_k(context), attn.to_v(context)
-        (batch, queries, width), heads, keys = q.shape, attn.heads, k.shape[1]
-        out = attend(
-            q.view(batch, queries, heads, width // heads),
-            k.view(batch, keys, heads, width // heads),
-            v.view(batch, keys, heads, width // heads),
-            self.attnproc_settings.in_layer(attn),
-            None if attention_mask is None else attention_mask[:, None],
-        )
+        mask = None if attention_mask is None else attention_mask[:, None]
+        out = attend_merged(q, k, v, attn.heads, self.attnproc_settings.in_layer(attn), mask)
         del q, k, v
-        out = project_out(attn, out.flatten(2))
+        out = project_out(attn, out)
 
         if is_picture:
             out = out.mT.reshape(hidden_states.shape)

@@ -213,6 +213,7 @@ class Kernels(Protocol):
     """One problem's compiled kernels. Binding does, once a layout, all the host work that no address affects."""
 
     problem: Problem
+    takes_merged_heads: bool  # Bound passes read only addresses, and shape each result as its contiguous input.
 
     def bind_forward(
         self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, dropout_p: float = ...

@@ -10,6 +10,7 @@ from attnproc.ops.attention import backends, probe, reference, statistics, torch
 from attnproc.ops.attention.arguments import Call, Options
 from attnproc.ops.attention.binding import Binding
 from attnproc.runtime import choosing
+from attnproc.runtime.choosing import Choice
 from attnproc_kernels.attention.mma.tuning import TABLES
 from attnproc_kernels.attention.problem import BASE_TWO_SCALE, LOG2_E, Problem, score_unit
 from tests.conftest import ARCHITECTURE
@@ -66,7 +67,7 @@ def bindings(case):
     assert {name for name in ours if not out_of_scope(case.but(backend=name))} <= found.keys()
     assert problem.biased or ("torch efficient" if ON_GPU else "torch flash") in found
     options = Options(case.causal, case.scale, training=True)
-    return {name: Binding(kernels, *inputs, options) for name, kernels in found.items()}
+    return {name: Binding(Choice(None, kernels), *inputs, options) for name, kernels in found.items()}
 
 
 def forward(bound, case):

@@ -68,6 +68,7 @@ class _Within:
     kernels: Any
     problem: Problem
     tolerance: float
+    takes_merged_heads = False
 
     def bind_forward(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, *_: float) -> Forward:
         run = self.kernels.bind(q, k, v, mask, scale, self.tolerance)

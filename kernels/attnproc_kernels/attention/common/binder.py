@@ -32,6 +32,7 @@ class Pass(NamedTuple):
 class Binder:
     def __init__(self, problem: Problem, forward: Pass, backward: Pass | None = None) -> None:
         self.problem, self.forward, self.backward = problem, forward, backward
+        self.takes_merged_heads = not problem.few_queries  # A step of decoding reads its length from k.
 
     @property
     def variants(self) -> dict[str, Variant]:

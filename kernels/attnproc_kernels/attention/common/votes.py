@@ -23,9 +23,9 @@ def reached_in_warp(values, LIMIT: gl.constexpr):
 
 
 @gluon.jit
-def any_in_warpgroup(flags, WARPGROUP: gl.constexpr):
+def any_in_warpgroup(flags, warpgroup):
     """1 if any of this warpgroup's flags is set, and otherwise 0."""
     gl.inline_asm_elementwise(_OPEN, "=r", [], gl.int32, False, 1)
     gl.inline_asm_elementwise(_SEE_FLAG, "=r,r", [flags.to(gl.int32)], gl.int32, False, 1)
-    barrier = gl.to_tensor(15 - WARPGROUP)  # Triton numbers its own from 0.
+    barrier = 15 - warpgroup  # Triton numbers its own from 0.
     return gl.inline_asm_elementwise(_GROUP_VOTE, "=r,r", [barrier], gl.int32, False, 1)

@@ -20,6 +20,7 @@ from attnproc_kernels.attention.hopper.bwd_preprocess import block_index, in_cha
 from attnproc_kernels.attention.hopper.compat import async_load
 from attnproc_kernels.attention.hopper.pipeline import (
     Channel,
+    block_of,
     consumer_release,
     consumer_wait,
     new_barriers,
@@ -42,8 +43,8 @@ def _load_keys(ctx, tile, position, C: gl.constexpr):
     full = ctx.k.pipeline.full.index(producer_acquire(ctx.k.pipeline, position, BYTES))
     for consumer in gl.static_range(C.consumers):
         coordinates = [tile.batch, tile.head, tile.first + consumer * WGMMA_M, 0]
-        async_load(ctx.k.desc, coordinates, full, ctx.k.buffers.index(consumer))
-        async_load(ctx.v.desc, coordinates, full, ctx.v.buffers.index(consumer))
+        async_load(ctx.k.desc, coordinates, full, block_of(ctx.k.desc, ctx.k.buffers, consumer))
+        async_load(ctx.v.desc, coordinates, full, block_of(ctx.v.desc, ctx.v.buffers, consumer))
 
 
 @gluon.jit
@@ -53,7 +54,7 @@ def _load_queries(ctx, queries, position, C: gl.constexpr):
     producer_load(ctx.q, position, [batch, head, query, 0])
     stage = producer_acquire(d_out.pipeline, position, d_out.desc.block_type.nbytes + terms.desc.block_type.nbytes)
     full = d_out.pipeline.full.index(stage)
-    async_load(d_out.desc, [batch, head, query, 0], full, d_out.buffers.index(stage))
+    async_load(d_out.desc, [batch, head, query, 0], full, block_of(d_out.desc, d_out.buffers, stage))
     row = block_index(batch, head, query, ctx.params, C) * terms.desc.block_type.shape[0]
     async_load(terms.desc, [row, 0], full, terms.buffers.index(stage))
 

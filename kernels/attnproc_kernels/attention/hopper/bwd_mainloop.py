@@ -29,7 +29,6 @@ from attnproc_kernels.attention.hopper.pipeline import (
     Channel,
     consumer_release,
     consumer_wait,
-    matrix,
     pingpong_arrive,
     pingpong_wait,
     read_scalar,
@@ -133,7 +132,7 @@ def _masked(scores, ctx, keys, query, level, C: gl.constexpr):
 @gluon.jit
 def _held(channel, position, CONSUMER: gl.constexpr):
     """A consumer's K or V. With a constant index the compiler would keep every slice's descriptor in a register."""
-    return matrix(channel.buffers, CONSUMER + (position >> 31))
+    return channel.buffers.index(CONSUMER + (position >> 31))
 
 
 @gluon.jit
@@ -144,12 +143,12 @@ def _await_ds(ctx, position):
 @gluon.jit
 def _p_and_ds(ctx, keys, queries, position, CONSUMER: gl.constexpr, C: gl.constexpr):
     level, seed = _level(ctx, keys, queries.first, C), dropout.load_seed(ctx.seed)
-    q = matrix(ctx.q.buffers, consumer_wait(ctx.q.pipeline, position))
+    q = ctx.q.buffers.index(consumer_wait(ctx.q.pipeline, position))
     pending_scores = start_product(_held(ctx.k, position, CONSUMER), q, C.dim)
     stage = consumer_wait(ctx.d_out.pipeline, position)
     # The other consumer's products fill this wait. A mask's entries need the registers that dP is about to take.
     scores = _masked(warpgroup_mma_wait(0, deps=[pending_scores]), ctx, keys, queries.first, level, C)
-    v, d_out = _held(ctx.v, position, CONSUMER), matrix(ctx.d_out.buffers, stage)
+    v, d_out = _held(ctx.v, position, CONSUMER), ctx.d_out.buffers.index(stage)
     less_delta, _ = gl.broadcast(_term(ctx, stage, LESS_DELTA, C), scores)
     pending_dp = start_product(v, d_out, C.v_dim, onto=None if C.dropout else less_delta)
     is_large = read_scalar(_terms(ctx, stage, LARGE, 1, C), 4) != 0
@@ -190,8 +189,8 @@ def step(ctx, keys, acc_dk, acc_dv, queries, position, is_first, CONSUMER: gl.co
     """A tile's first step has no dS before it. To keep the products free of branches it makes a share all the same."""
     p, ds = _p_and_ds(ctx, keys, queries, position, CONSUMER, C)
     p, ds = as_operand(p, ctx.ds.dtype, C.v_width), as_operand(ds, ctx.ds.dtype, C.width)
-    q = matrix(ctx.q.buffers, stage_of(ctx.q.pipeline, position))
-    d_out = matrix(ctx.d_out.buffers, stage_of(ctx.d_out.pipeline, position))
+    q = ctx.q.buffers.index(stage_of(ctx.q.pipeline, position))
+    d_out = ctx.d_out.buffers.index(stage_of(ctx.d_out.pipeline, position))
     # Stored first, dS is complete before the share takes its registers.
     ctx.ds.index((position & 1) * C.consumers + CONSUMER).store(gl.convert_layout(ds, accumulator(C.tile_m)))
     pending_dq = _start_dq(ctx, position - 1, CONSUMER, C)

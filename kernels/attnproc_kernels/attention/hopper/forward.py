@@ -19,7 +19,6 @@ from attnproc_kernels.attention.hopper.pipeline import (
     Channel,
     consumer_release,
     consumer_wait,
-    matrix,
     new_barriers,
     new_buffers,
     new_pipeline,
@@ -32,8 +31,8 @@ from attnproc_kernels.attention.hopper.pipeline import (
     write_scalar,
 )
 from attnproc_kernels.attention.hopper.row_sums import new_eighths
-from attnproc_kernels.attention.hopper.softmax import FIXED_MAX, NO_MAX, ONLINE, log_sum
-from attnproc_kernels.attention.hopper.softmax_choice import looks_sharp, looks_small, stayed_in_range
+from attnproc_kernels.attention.hopper.softmax import ONLINE, log_sum
+from attnproc_kernels.attention.hopper.softmax_choice import choose_softmax, stayed_in_range
 from attnproc_kernels.attention.hopper.tile import WGMMA_M, row_indices, times
 
 
@@ -96,24 +95,24 @@ def _producer(ctx, C: gl.constexpr):
 
 
 @gluon.jit
-def _finish(ctx, start, index, q_position, wanted, CONSUMER: gl.constexpr, SOFTMAX: gl.constexpr, C: gl.constexpr):
-    """Run the main loop, store the tile if it is `wanted` and right, and release q. Returns whether it was right."""
-    params, state = ctx.params, mainloop(ctx, start, CONSUMER, SOFTMAX, C)
+def _finish(ctx, state, is_online, index, q_position, wanted, consumer, C: gl.constexpr):
+    """Store the tile if it is `wanted` and right, and release q. Returns whether it was right."""
+    params = ctx.params
     # Behind `uniform` the compiler works this out again, and holds no registers for it across the main loop.
     batch, head, first = _locate(ctx, uniform(index), C)
-    first += CONSUMER * WGMMA_M
+    first += consumer * WGMMA_M
     if not C.out_by_q:
         consumer_release(ctx.q.pipeline, q_position)
-    is_right = gl.to_tensor(True) if SOFTMAX == ONLINE else stayed_in_range(state, CONSUMER, C)
+    is_right = gl.to_tensor(True) if C.always_online or is_online else stayed_in_range(state, consumer, C)
     if wanted & is_right:
         out = times(state.acc_o, dropout.scaled(normalisers(state.rounded_sum)[0], params, C))
         tma.store_wait(0)
-        write_out(ctx.out, [batch, head, first, 0], ctx.out_buffers, CONSUMER, out)
+        write_out(ctx.out, [batch, head, first, 0], ctx.out_buffers, consumer, out)
         if ctx.stats is not None:
             queries = row_indices(first, C.tile_n)
             stats, exists = ctx.stats + row_offsets(batch, head, queries, params), queries < params.queries
             gl.store(stats, state.row_ref, exists)
-            gl.store(stats + log_sum_offset(params), log_sum(state, params.scale_log2, SOFTMAX, C), exists)
+            gl.store(stats + log_sum_offset(params), log_sum(state, params.scale_log2, is_online, C), exists)
     if C.out_by_q:
         tma.store_wait(0)
         consumer_release(ctx.q.pipeline, q_position)
@@ -121,37 +120,32 @@ def _finish(ctx, start, index, q_position, wanted, CONSUMER: gl.constexpr, SOFTM
 
 
 @gluon.jit
-def _do_tile(ctx, index, q_position, position, wanted, wary, CONSUMER: gl.constexpr, C: gl.constexpr):
+def _do_tile(ctx, index, q_position, position, wanted, wary, consumer, C: gl.constexpr):
     """(whether it was right, the position of the K and V pipelines after it)"""
-    tile, scale_log2 = _locate(ctx, index, C), ctx.params.scale_log2
+    tile = _locate(ctx, index, C)
     blocks = _blocks_of(ctx, tile, C)
-    q = matrix(ctx.q.buffers, consumer_wait(ctx.q.pipeline, q_position))
-    start = prologue(ctx, q, WorkTile(tile.batch, tile.head, tile.first + CONSUMER * WGMMA_M), blocks, position, C)
-    if C.always_online:
-        is_right = _finish(ctx, start, index, q_position, wanted, CONSUMER, ONLINE, C)
-    elif C.base_two and (not wary) & looks_small(start.maxima, scale_log2, CONSUMER):
-        is_right = _finish(ctx, start, index, q_position, wanted, CONSUMER, NO_MAX, C)
-    elif wary | looks_sharp(start.maxima, scale_log2, CONSUMER):
-        is_right = _finish(ctx, start, index, q_position, wanted, CONSUMER, ONLINE, C)
-    else:
-        is_right = _finish(ctx, start, index, q_position, wanted, CONSUMER, FIXED_MAX, C)
+    q = ctx.q.buffers.index(consumer_wait(ctx.q.pipeline, q_position))
+    start = prologue(ctx, q, WorkTile(tile.batch, tile.head, tile.first + consumer * WGMMA_M), blocks, position, C)
+    softmax = choose_softmax(start.maxima, ctx.params.scale_log2, wary, consumer, C)
+    state = mainloop(ctx, start, softmax, consumer, C)
+    is_right = _finish(ctx, state, softmax == ONLINE, index, q_position, wanted, consumer, C)
     return is_right, position + blocks.steps
 
 
 @gluon.jit
-def _consumer(ctx, CONSUMER: gl.constexpr, C: gl.constexpr):
+def _consumer(ctx, consumer, C: gl.constexpr):
     tiles = ctx.params.m_tiles
     item, tiles_done, position, failed = gl.program_id(0), gl.to_tensor(0), gl.to_tensor(0), tiles
-    if C.consumers - 1 == CONSUMER:  # The first consumer must not wait for a turn that nobody has taken yet.
-        pingpong_arrive(CONSUMER, C)
+    if C.consumers - 1 == consumer:  # The first consumer must not wait for a turn that nobody has taken yet.
+        pingpong_arrive(consumer, C)
     while item < 2 * tiles:
         # Consumers share the pipelines, so all of them go through a redo. Only the one that failed stores it.
         wanted = (item < tiles) | (item == tiles + failed)
-        index, q_position = _index_of(ctx, item), tiles_done * C.consumers + CONSUMER
-        is_right, position = _do_tile(ctx, index, q_position, position, wanted, failed < tiles, CONSUMER, C)
+        index, q_position = _index_of(ctx, item), tiles_done * C.consumers + consumer
+        is_right, position = _do_tile(ctx, index, q_position, position, wanted, failed < tiles, consumer, C)
         failed = gl.where(wanted & (not is_right), item, failed)
         if not C.always_online and (item < tiles) & (item + gl.num_programs(0) >= tiles):
-            write_scalar(ctx.failed.index(CONSUMER), failed)
+            write_scalar(ctx.failed.index(consumer), failed)
             mbarrier.arrive(ctx.checked.index(0))
         item = _next_item(ctx, item, 4, C)
         tiles_done += 1

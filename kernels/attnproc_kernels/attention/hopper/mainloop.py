@@ -15,9 +15,9 @@ from attnproc_kernels.attention.hopper.pipeline import (
     Channel,
     consumer_release,
     consumer_wait,
-    matrix,
     pingpong_arrive,
     pingpong_wait,
+    stage_of,
     uniform,
 )
 from attnproc_kernels.attention.hopper.pv_mma import finish_pv, start_pv
@@ -30,10 +30,12 @@ from attnproc_kernels.attention.hopper.row_sums import (
     total_of,
 )
 from attnproc_kernels.attention.hopper.softmax import (
+    FIXED_MAX,
+    NO_MAX,
     ONLINE,
     State,
     exceeds_float16,
-    first_reference,
+    first_p,
     p_of,
     within_float16,
 )
@@ -80,7 +82,7 @@ def first_key(blocks, step, C: gl.constexpr):
 
 @gluon.jit
 def _wait_for_keys(ctx, position):
-    return matrix(ctx.k.buffers, consumer_wait(ctx.k.pipeline, position))
+    return ctx.k.buffers.index(consumer_wait(ctx.k.pipeline, position))
 
 
 @gluon.jit
@@ -123,20 +125,30 @@ def prologue(ctx, q, tile, blocks, position, C: gl.constexpr):
 
 
 @gluon.jit
-def mainloop(ctx, start, CONSUMER: gl.constexpr, SOFTMAX: gl.constexpr, C: gl.constexpr):
+def mainloop(ctx, start, softmax, consumer, C: gl.constexpr):
     """The `State` after all steps."""
+    row_max = gl.convert_layout(gl.max(start.maxima, 1), gl.SliceLayout(1, start.scores.type.layout))
+    p, row_ref = first_p(start.scores, row_max, ctx.params.scale_log2, softmax, C)
+    if C.always_online or softmax == ONLINE:
+        state = _steps(ctx, start, p, row_max, row_ref, consumer, ONLINE, C)
+    elif C.base_two and softmax == NO_MAX:
+        state = _steps(ctx, start, p, row_max, row_ref, consumer, NO_MAX, C)
+    else:
+        state = _steps(ctx, start, p, row_max, row_ref, consumer, FIXED_MAX, C)
+    return state
+
+
+@gluon.jit
+def _steps(ctx, start, p, row_max, row_ref, consumer, SOFTMAX: gl.constexpr, C: gl.constexpr):
+    """(the last step's P, the state before its P V, the position of its V, which has arrived)"""
     FIXED: gl.constexpr = SOFTMAX != ONLINE
     BY_PRODUCT: gl.constexpr = FIXED and C.sum_by_product
     # In place, P must be rounded before the next scores overwrite it. A sum that comes first sees to that, and so does
     # `round_in_pairs`, but ptxas 13 copies its result for a second product.
     SUM_FIRST: gl.constexpr = BY_PRODUCT and C.in_place
     SUM_LAST: gl.constexpr = BY_PRODUCT and not C.in_place
-    q, tile, blocks, position, scores, maxima = start
+    q, tile, blocks, position, _, _ = start
     scale_log2, seed = ctx.params.scale_log2, dropout.load_seed(ctx.seed)
-    row_max = gl.convert_layout(gl.max(maxima, 1), gl.SliceLayout(1, scores.type.layout))
-    row_ref = first_reference(row_max, SOFTMAX)
-    p = p_of(scores, row_ref, scale_log2, SOFTMAX, C)
-    # The compiler drops either row sum where it is not used.
     state, too_large = State(zeros(C.v_width), zeros(PARTIALS), partial_sums(p), row_ref), gl.to_tensor(False)
     p = mask_gluon.apply_dropout(p, seed, tile, first_key(blocks, 0, C), ctx.params, C)
     v_stage, next_key = consumer_wait(ctx.v.pipeline, position), first_key(blocks, 1, C)
@@ -152,16 +164,16 @@ def mainloop(ctx, start, CONSUMER: gl.constexpr, SOFTMAX: gl.constexpr, C: gl.co
         rounded = round_in_pairs(p, q.dtype) if C.in_place and not C.sum_by_product else p
         rounded = as_operand(rounded, q.dtype, C.v_width)
         k = _wait_for_keys(ctx, position + 1)
-        pingpong_wait(CONSUMER)
+        pingpong_wait(consumer)
         if SUM_FIRST:
             pending_sum = start_adding(rounded_sum, rounded, ctx.eighths)
         pending_scores = start_product(q, k, C.dim, p if C.in_place else None)
-        pending_pv = start_pv(rounded, matrix(ctx.v.buffers, v_stage), acc_o, C)
+        pending_pv = start_pv(rounded, ctx.v.buffers.index(v_stage), acc_o, C)
         if SUM_LAST:
             pending_sum = start_adding(rounded_sum, rounded, ctx.eighths)
         elif not SUM_FIRST:
             rounded_sum = add_rounded(rounded_sum, rounded)
-        pingpong_arrive(CONSUMER, C)
+        pingpong_arrive(consumer, C)
         scores = warpgroup_mma_wait(len(pending_pv) + SUM_LAST, deps=[pending_scores])
         consumer_release(ctx.k.pipeline, position + 1)
         scores = _masked(scores, ctx, tile, blocks, key, level, C)
@@ -185,7 +197,7 @@ def mainloop(ctx, start, CONSUMER: gl.constexpr, SOFTMAX: gl.constexpr, C: gl.co
     if FIXED and C.float16:
         p, state = within_float16(p, too_large, state, scale_log2, C)
     rounded = as_operand(p, q.dtype, C.v_width)
-    pending_pv = start_pv(rounded, matrix(ctx.v.buffers, v_stage), state.acc_o, C)
+    pending_pv = start_pv(rounded, ctx.v.buffers.index(v_stage), state.acc_o, C)
     if BY_PRODUCT:
         rounded_sum = warpgroup_mma_wait(0, deps=[start_adding(state.rounded_sum, rounded, ctx.eighths)])
     else:

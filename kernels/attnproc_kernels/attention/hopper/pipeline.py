@@ -41,14 +41,15 @@ def new_pipeline(STAGES: gl.constexpr, CONSUMERS: gl.constexpr):
 
 @gluon.jit
 def new_buffers(desc, COUNT: gl.constexpr):
-    """Room for COUNT blocks of a [batch, heads, tokens, dim] descriptor."""
+    """Room for COUNT blocks of a [batch, heads, tokens, dim] descriptor, each as the matrix that a product reads."""
     SHAPE: gl.constexpr = desc.block_type.shape
-    return gl.allocate_shared_memory(desc.dtype, [COUNT, 1, 1, SHAPE[2], SHAPE[3]], desc.layout)
+    return gl.allocate_shared_memory(desc.dtype, [COUNT, SHAPE[2], SHAPE[3]], gl.NVMMASharedLayout(128, 16))
 
 
 @gluon.jit
-def matrix(buffers, stage):
-    return buffers.index(stage).reshape([buffers.shape[3], buffers.shape[4]])
+def block_of(desc, buffers, stage):
+    """A buffer as the copy engine takes it."""
+    return buffers.index(stage).reshape(desc.block_type.shape)
 
 
 @gluon.jit
@@ -81,7 +82,7 @@ def producer_acquire(pipeline, position, BYTES: gl.constexpr):
 def producer_load(channel, position, coordinates):
     desc, buffers, pipeline = channel
     stage = producer_acquire(pipeline, position, desc.block_type.nbytes)
-    async_load(desc, coordinates, pipeline.full.index(stage), buffers.index(stage))
+    async_load(desc, coordinates, pipeline.full.index(stage), block_of(desc, buffers, stage))
 
 
 @gluon.jit
@@ -98,25 +99,25 @@ def consumer_release(pipeline, position):
 
 
 @gluon.jit
-def _at_barrier_of(CONSUMER: gl.constexpr, INSTRUCTION: gl.constexpr):
+def _at_barrier_of(consumer, INSTRUCTION: gl.constexpr):
     # Triton numbers its own from 0, and `votes` takes the last three.
-    gl.inline_asm_elementwise(INSTRUCTION, "=r,n", [gl.to_tensor(10 + CONSUMER)], gl.int32, False, 1)
+    gl.inline_asm_elementwise(INSTRUCTION, "=r,n", [gl.to_tensor(10 + consumer)], gl.int32, False, 1)
 
 
 @gluon.jit
-def pingpong_wait(CONSUMER: gl.constexpr):
+def pingpong_wait(consumer):
     """Wait for this consumer's turn, which the one before it passes on. All must do so equally often.
 
     Left alone, consumers can fall into lockstep, and do their exponentials at once while the tensor cores idle. Whether
     they do depends on how a release of ptxas happens to order the instructions.
     """
-    _at_barrier_of(CONSUMER, "bar.sync $1, 256; mov.b32 $0, 0;")
+    _at_barrier_of(consumer, "bar.sync $1, 256; mov.b32 $0, 0;")
 
 
 @gluon.jit
-def pingpong_arrive(CONSUMER: gl.constexpr, C: gl.constexpr):
+def pingpong_arrive(consumer, C: gl.constexpr):
     """Give the next consumer its turn."""
-    _at_barrier_of((CONSUMER + 1) % C.consumers, "bar.arrive $1, 256; mov.b32 $0, 0;")
+    _at_barrier_of((consumer + 1) % C.consumers, "bar.arrive $1, 256; mov.b32 $0, 0;")
 
 
 @gluon.jit
@@ -139,9 +140,9 @@ def write_scalar(cell, value, WARPS: gl.constexpr = 4):
 @gluon.jit
 def write_out(desc, coordinates, buffers, stage, tile):
     """Start storing a tile by way of a buffer. The copy engine clips it at the tensor's edges."""
-    matrix(buffers, stage).store(tile.to(desc.dtype))
+    buffers.index(stage).store(tile.to(desc.dtype))
     fence_async_shared()
-    async_store(desc, coordinates, buffers.index(stage))
+    async_store(desc, coordinates, block_of(desc, buffers, stage))
 
 
 @gluon.jit
@@ -150,7 +151,7 @@ def _run(role: gl.constexpr, ctx, CONSUMER: gl.constexpr, C: gl.constexpr):
     if CONSUMER is None:
         role(ctx, C)
     else:
-        role(ctx, CONSUMER, C)
+        role(ctx, gl.to_tensor(CONSUMER), C)  # No constexpr, so that Triton's front end reads the role only once.
 
 
 @gluon.jit

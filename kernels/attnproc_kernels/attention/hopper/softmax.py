@@ -6,6 +6,8 @@ FIXED_MAX  keeps the first step's maximum, so it needs no more maxima, no rescal
            float16 ends at 2^16, but P is float32 until it is rounded. A warp that finds it too large raises its
            references and rescales what it has. P may grow by about 2^127 a step.
 NO_MAX     is FIXED_MAX in bfloat16 where that fma would multiply by 1 and add 0. P is exp2(q.k).
+
+Only the loop is compiled for each. The steps around it are told theirs at run time, which halves the time to compile.
 """
 
 from typing import NamedTuple
@@ -13,7 +15,7 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from attnproc_kernels.attention.common.softmax import finite_or_zero, normalisers, unnormalised_p
+from attnproc_kernels.attention.common.softmax import finite_or_zero, normalisers
 from attnproc_kernels.attention.common.votes import reached_in_warp
 from attnproc_kernels.attention.hopper.row_sums import partial_sums, peaks_of, total_of
 from attnproc_kernels.attention.hopper.tile import times
@@ -35,8 +37,9 @@ class State(NamedTuple):
 
 
 @gluon.jit
-def first_reference(row_max, SOFTMAX: gl.constexpr):
-    return gl.full_like(row_max, -_HEADROOM) if SOFTMAX == NO_MAX else finite_or_zero(row_max)
+def _exp2(x):
+    # `gl.exp2` ends as this too, but LLVM first inlines a branch for each element.
+    return gl.inline_asm_elementwise("ex2.approx.ftz.f32 $0, $1;", "=f,f", [x], gl.float32, True, 1)
 
 
 @gluon.jit
@@ -46,13 +49,22 @@ def _offset(row_ref, scale_log2, C: gl.constexpr):
 
 
 @gluon.jit
+def first_p(scores, row_max, scale_log2, softmax, C: gl.constexpr):
+    """(`p_of` the first step, its reference)"""
+    row_ref = gl.where(softmax == NO_MAX, -_HEADROOM, finite_or_zero(row_max))
+    before = gl.where(softmax == ONLINE, row_ref, 0.0)
+    after = gl.where(softmax == ONLINE, C.max_offset, -_offset(row_ref, scale_log2, C))
+    return _exp2(gl.fma(scores - before[:, None], scale_log2, after[:, None])), row_ref
+
+
+@gluon.jit
 def p_of(scores, row_ref, scale_log2, SOFTMAX: gl.constexpr, C: gl.constexpr):
     if SOFTMAX == ONLINE:
-        return unnormalised_p(scores, row_ref[:, None], scale_log2, C.max_offset)
+        return _exp2(gl.fma(scores - row_ref[:, None], scale_log2, C.max_offset))
     elif SOFTMAX == FIXED_MAX:
-        return gl.exp2(gl.fma(scores, scale_log2, -_offset(row_ref, scale_log2, C)[:, None]))
+        return _exp2(gl.fma(scores, scale_log2, -_offset(row_ref, scale_log2, C)[:, None]))
     else:
-        return gl.exp2(scores)
+        return _exp2(scores)
 
 
 @gluon.jit
@@ -70,16 +82,14 @@ def within_float16(p, too_large, state, scale_log2, C: gl.constexpr):
         octaves = ((so_far.to(gl.int32, bitcast=True) >> 23) - 127).to(gl.float32) - C.max_offset
         # Past 2^126 the factor would be flushed to zero, and hide the overflow.
         raised = state.row_ref + gl.minimum(gl.maximum(octaves, 0.0), 120.0) / scale_log2
-        row_scale = gl.exp2(_offset(state.row_ref, scale_log2, C) - _offset(raised, scale_log2, C))
+        row_scale = _exp2(_offset(state.row_ref, scale_log2, C) - _offset(raised, scale_log2, C))
         p, acc_o = times(p, row_scale), times(state.acc_o, row_scale)
         state = State(acc_o, times(state.rounded_sum, row_scale), times(state.row_sum, row_scale), raised)
     return p, state
 
 
 @gluon.jit
-def log_sum(state, scale_log2, SOFTMAX: gl.constexpr, C: gl.constexpr):
+def log_sum(state, scale_log2, is_online, C: gl.constexpr):
     """The second of the statistics, beside `state.row_ref`."""
-    if SOFTMAX == ONLINE:
-        return normalisers(state.row_sum, C.max_offset)[1]
-    else:
-        return normalisers(state.row_sum)[1] - gl.fma(state.row_ref, scale_log2, -_offset(state.row_ref, scale_log2, C))
+    of_reference = gl.fma(state.row_ref, scale_log2, -_offset(state.row_ref, scale_log2, C))
+    return normalisers(state.row_sum)[1] - gl.where(is_online, C.max_offset, of_reference)
