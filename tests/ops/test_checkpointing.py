@@ -14,6 +14,7 @@ import attnproc
 from attnproc.ops.attention import binding
 from attnproc.ops.prologue.function import prologue
 from attnproc.ops.swiglu.function import join_swiglu
+from attnproc.processors.fused.operations import attend_merged
 from attnproc.settings import Settings
 from attnproc_kernels.prologue import Norm, Rope, Stream
 
@@ -34,6 +35,7 @@ OPERATIONS = {
     "self-attention": (attend, [QUERIES] * 3),
     "cross-attention": (attend, [QUERIES, PROMPT, PROMPT]),
     "a bias and dropout": (functools.partial(attend, dropout_p=0.5), [QUERIES, PROMPT, PROMPT, (64, 4)]),
+    "merged heads": (functools.partial(attend_merged, heads=2, settings=Settings(), mask=None), [(2, 64, 32)] * 3),
     "prologue": (norm_and_rotate, [PROMPT, QUERIES, (16,), (64, 16)]),
     "swiglu": (functools.partial(join_swiglu, settings=Settings()), [(2, 5, 16), (2, 5, 32)]),
 }

@@ -55,15 +55,17 @@ def _forward(
 ) -> tuple[Tensor, Any, _Passes | None]:
     """(out, stats, the passes that served, if the heads stayed merged)"""
     if torch_private.may_have_dispatch_mode():
-        out, stats = operator.forward(*split(heads, q, k, v), None, None, _options(q, heads, settings, training))
-        return out.flatten(2), stats, None
+        options, (q, k, v) = _options(q, heads, settings, training), split(heads, q, k, v)
+        out, kept = operator.forward(q, k, v, None, None, options)
+        return out.flatten(2), kept, None
     key = (layout(q), layout(k), layout(v), heads, settings, training)
     if passes := remembered.get(key):
         return *passes.forward(q, k, v, None), passes
 
-    (q, k, v), options = split(heads, q, k, v), _options(q, heads, settings, training)
+    options, (q, k, v) = _options(q, heads, settings, training), split(heads, q, k, v)
     out, stats, bound = binding.forward(q, k, v, None, None, options)
-    if (kernels := bound.kernels) and kernels.takes_merged_heads and all(_is_as_result(x, kernels) for x in (q, k, v)):
+    kernels = bound.kernels
+    if bound.forward and kernels.takes_merged_heads and all(_is_as_result(x, kernels) for x in (q, k, v)):
         backward = kernels.bind_backward(q, q, k, v, None, options.scale) if training else None
         choosing.remember(key, bound.choice, _Passes(bound.forward, backward, (key[0], *key[:3], key[0])))
     return out.flatten(2), stats, None

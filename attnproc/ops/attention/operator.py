@@ -164,7 +164,8 @@ def forward(
 
 def gradients(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
     """Of q, k, v and the mask, from what `save` kept."""
-    return backward(d_out, *ctx.saved_tensors, ctx.options._replace(mask_grad=ctx.needs_input_grad[3]))
+    q, k, v, mask, out, stats, seed = ctx.saved_tensors
+    return backward(d_out, q, k, v, mask, out, stats, seed, ctx.options._replace(mask_grad=ctx.needs_input_grad[3]))
 
 
 def backward(

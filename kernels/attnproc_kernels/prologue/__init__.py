@@ -62,10 +62,9 @@ class Form(NamedTuple):
 
     @classmethod
     def of(cls, stream: Stream) -> "Form":
-        x, norm, rope = stream
+        (_, _, heads, dim), (kind, _, across_heads, pairwise, _, split) = stream.x.shape, stream.recipe()
         dtypes = tuple([None if tensor is None else tensor.dtype for tensor in stream.tensors()])
-        pairwise, split = (False, False) if rope is None else rope[2:]
-        return cls(x.shape[2], x.shape[3], norm.kind, norm.across_heads, pairwise, dtypes, split)
+        return cls(heads, dim, kind, across_heads, pairwise, dtypes, split)
 
     @property
     def norm_width(self) -> int:

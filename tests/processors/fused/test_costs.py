@@ -49,8 +49,8 @@ def copies_before_output_projections(model, inputs):
 @pytest.mark.parametrize("batch", [1, 2])
 @pytest.mark.parametrize("name", [*MAIN_FAMILIES, "sd3", "qwen-image", "auraflow", "z-image", "hunyuan-video"])
 def test_nothing_is_copied_between_attention_and_the_output_projections(device, monkeypatch, name, batch, trainable):
-    for module in (steps, unet):
-        monkeypatch.setattr(module, "attend", record_function("attention")(attend))
+    monkeypatch.setattr(steps, "attend", record_function("attention")(attend))
+    monkeypatch.setattr(unet, "attend_merged", record_function("attention")(unet.attend_merged))
     stock, inputs = denoiser(name, batch=batch, device=device)
     counts = copies_before_output_projections(patched(stock).requires_grad_(trainable), inputs)
     assert counts and not any(counts)

@@ -17,7 +17,6 @@ from attnproc_kernels.attention.hopper.pipeline import (
     consumer_wait,
     pingpong_arrive,
     pingpong_wait,
-    stage_of,
     uniform,
 )
 from attnproc_kernels.attention.hopper.pv_mma import finish_pv, start_pv
@@ -126,7 +125,7 @@ def prologue(ctx, q, tile, blocks, position, C: gl.constexpr):
 
 @gluon.jit
 def mainloop(ctx, start, softmax, consumer, C: gl.constexpr):
-    """The `State` after all steps."""
+    """The `State` after all steps. The first P is common to all softmaxes, so that it is compiled only once."""
     row_max = gl.convert_layout(gl.max(start.maxima, 1), gl.SliceLayout(1, start.scores.type.layout))
     p, row_ref = first_p(start.scores, row_max, ctx.params.scale_log2, softmax, C)
     if C.always_online or softmax == ONLINE:
@@ -140,7 +139,7 @@ def mainloop(ctx, start, softmax, consumer, C: gl.constexpr):
 
 @gluon.jit
 def _steps(ctx, start, p, row_max, row_ref, consumer, SOFTMAX: gl.constexpr, C: gl.constexpr):
-    """(the last step's P, the state before its P V, the position of its V, which has arrived)"""
+    """The last P V could be common too, but ptxas would then sink the loop's exponentials below its wait for P V."""
     FIXED: gl.constexpr = SOFTMAX != ONLINE
     BY_PRODUCT: gl.constexpr = FIXED and C.sum_by_product
     # In place, P must be rounded before the next scores overwrite it. A sum that comes first sees to that, and so does
@@ -149,6 +148,7 @@ def _steps(ctx, start, p, row_max, row_ref, consumer, SOFTMAX: gl.constexpr, C: 
     SUM_LAST: gl.constexpr = BY_PRODUCT and not C.in_place
     q, tile, blocks, position, _, _ = start
     scale_log2, seed = ctx.params.scale_log2, dropout.load_seed(ctx.seed)
+    # The compiler drops either row sum where it is not used.
     state, too_large = State(zeros(C.v_width), zeros(PARTIALS), partial_sums(p), row_ref), gl.to_tensor(False)
     p = mask_gluon.apply_dropout(p, seed, tile, first_key(blocks, 0, C), ctx.params, C)
     v_stage, next_key = consumer_wait(ctx.v.pipeline, position), first_key(blocks, 1, C)

@@ -41,7 +41,10 @@ def new_pipeline(STAGES: gl.constexpr, CONSUMERS: gl.constexpr):
 
 @gluon.jit
 def new_buffers(desc, COUNT: gl.constexpr):
-    """Room for COUNT blocks of a [batch, heads, tokens, dim] descriptor, each as the matrix that a product reads."""
+    """Room for COUNT blocks of a [batch, heads, tokens, dim] descriptor, each as the matrix that a product reads.
+
+    Triton 3.9 analyses every view of a buffer byte by byte, and the consumers would need more views than the producer.
+    """
     SHAPE: gl.constexpr = desc.block_type.shape
     return gl.allocate_shared_memory(desc.dtype, [COUNT, SHAPE[2], SHAPE[3]], gl.NVMMASharedLayout(128, 16))
 
@@ -151,7 +154,7 @@ def _run(role: gl.constexpr, ctx, CONSUMER: gl.constexpr, C: gl.constexpr):
     if CONSUMER is None:
         role(ctx, C)
     else:
-        role(ctx, gl.to_tensor(CONSUMER), C)  # No constexpr, so that Triton's front end reads the role only once.
+        role(ctx, gl.to_tensor(CONSUMER), C)  # Triton's front end would read the role anew for each constexpr.
 
 
 @gluon.jit

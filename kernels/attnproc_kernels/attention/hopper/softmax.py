@@ -6,8 +6,6 @@ FIXED_MAX  keeps the first step's maximum, so it needs no more maxima, no rescal
            float16 ends at 2^16, but P is float32 until it is rounded. A warp that finds it too large raises its
            references and rescales what it has. P may grow by about 2^127 a step.
 NO_MAX     is FIXED_MAX in bfloat16 where that fma would multiply by 1 and add 0. P is exp2(q.k).
-
-Only the loop is compiled for each. The steps around it are told theirs at run time, which halves the time to compile.
 """
 
 from typing import NamedTuple
@@ -38,7 +36,7 @@ class State(NamedTuple):
 
 @gluon.jit
 def _exp2(x):
-    # `gl.exp2` ends as this too, but LLVM first inlines a branch for each element.
+    """What `gl.exp2` ends as. That one first has LLVM inline a branch for each element, and so compiles slowly."""
     return gl.inline_asm_elementwise("ex2.approx.ftz.f32 $0, $1;", "=f,f", [x], gl.float32, True, 1)
 
 
@@ -50,7 +48,7 @@ def _offset(row_ref, scale_log2, C: gl.constexpr):
 
 @gluon.jit
 def first_p(scores, row_max, scale_log2, softmax, C: gl.constexpr):
-    """(`p_of` the first step, its reference)"""
+    """(P, row_ref). This is `p_of` for a softmax that is known only at run time."""
     row_ref = gl.where(softmax == NO_MAX, -_HEADROOM, finite_or_zero(row_max))
     before = gl.where(softmax == ONLINE, row_ref, 0.0)
     after = gl.where(softmax == ONLINE, C.max_offset, -_offset(row_ref, scale_log2, C))
