@@ -12,6 +12,7 @@ from attnproc.cli.models import MODELS
 from attnproc.ops.attention import backends, binding, foresight
 from attnproc.ops.attention.arguments import Call
 from attnproc.runtime import choosing
+from attnproc.runtime.choosing import Choice
 from attnproc_kernels.attention.problem import Problem
 from tests.common import ROOT
 
@@ -27,7 +28,7 @@ def calls(monkeypatch):
         if not q.is_meta:  # as in the fused processor's self-check
             return real(q, k, v, mask, seed, options)
         made.append(Call(Problem.of(q, v, mask, False, options.scale, options.training), q.device, q.shape, v.shape))
-        return torch.empty_like(q), None, None
+        return torch.empty_like(q), None, binding.Binding(Choice(None, None), q, k, v, mask, options)
 
     monkeypatch.setattr(foresight, "_models", type(foresight._models)())
     monkeypatch.setattr(binding, "forward", forward)
