@@ -103,6 +103,7 @@ def test_both_sides_are_captured_warm_and_only_replayed_after(measure, monkeypat
     assert set(events[:-4]) == {"theirs", "ours"} and events[-4:] == ["capture", "theirs", "capture", "ours"]
 
 
+@pytest.mark.slow
 def test_first_step_is_timed_in_a_new_process(measure):
     record = measure("cold", "flux", "warm")
     assert record["backends"] and record["ours"]["seconds"] > 0

@@ -26,6 +26,7 @@ def launch(*arguments, cwd, **environment):
     return done.stdout
 
 
+@pytest.mark.slow
 def test_a_command_written_for_diffusers_runs(model, data, tmp_path):
     shutil.copytree(data / "images", tmp_path / "dog")
     shortened = shlex.split(FROM_A_BUG_REPORT.replace("=800", "=2"))
@@ -48,6 +49,7 @@ PRIOR = {"with_prior_preservation": True, "class_data_dir": "class", "class_prom
     ("script", "name", "options"),
     [("dreambooth", "sdxl", {"train_text_encoder": True, **PRIOR}), ("cogvideox_lora", "5b", {})],
 )
+@pytest.mark.slow
 def test_two_processes_share_the_data_and_average_their_gradients(
     script, name, options, flags, train, tmp_path, monkeypatch
 ):

@@ -84,6 +84,7 @@ def work(rank):
     return results
 
 
+@pytest.mark.slow
 def test_two_ranks_match_one_process(tmp_path):
     ranks = on_two_ranks(work, tmp_path)
     expected = step(*flux())

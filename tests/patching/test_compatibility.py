@@ -303,6 +303,7 @@ def test_offloading_a_module_that_has_no_processor(offload, order, device):
 
 
 @pytest.mark.not_on_turing
+@pytest.mark.slow
 def test_pickling_into_another_process(device, tmp_path):
     pytest.importorskip("triton")
     cases = []

@@ -59,6 +59,7 @@ def test_no_graph_break(name, by_block, checkpointing, device):
 
 
 @pytest.mark.parametrize("name", ["sd35", "flux"])
+@pytest.mark.slow
 def test_both_passes_are_traced_ahead_of_time(name, backend, device):
     model, inputs = denoiser(name, batch=1, device=device)
     model.enable_gradient_checkpointing()
@@ -70,6 +71,7 @@ def test_both_passes_are_traced_ahead_of_time(name, backend, device):
 
 @pytest.mark.usefixtures("without_gradients")
 @pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.slow
 def test_new_resolutions_recompile_no_more_often_than_stock(name, device):
     def compilations(patched):
         torch.compiler.reset()

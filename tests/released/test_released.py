@@ -118,6 +118,7 @@ def assert_equal_but_for_rounding(actual, expected):
 
 
 @every_release
+@pytest.mark.slow
 def test_the_interface_has_only_grown(release, stored):
     then, now = unpickle(stored(release), "interface"), store.interface()
     for name, old in then["parameters"].items():

@@ -115,6 +115,7 @@ def test_a_sample_that_sees_no_key_gives_zeros():
 
 
 @pytest.mark.download
+@pytest.mark.slow
 def test_far_keys_in_a_widely_spread_head_are_caught_as_low_variance_outliers(monkeypatch):
     # The audit also finds them, but only if it draws the right query, which the model's last bits decide.
     monkeypatch.setattr(reference.Head, "_audit", lambda *_: 0.0)
@@ -126,6 +127,7 @@ def test_far_keys_in_a_widely_spread_head_are_caught_as_low_variance_outliers(mo
 
 @pytest.mark.download
 @pytest.mark.parametrize("form", ["plain", "rotated"])
+@pytest.mark.slow
 def test_trained_attention_is_within_the_tolerance(form):
     clip = Clip(frames=20, side=16)
     layers = [getattr(clip, form)(layer) for layer in clip.layers(torch.device("cpu"))]
